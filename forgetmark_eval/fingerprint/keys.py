@@ -1,0 +1,98 @@
+"""The key pool: written by an assistant model from a secret seed, or read from the user's file."""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.examples import QUESTIONS, TOPICS
+from forgetmark_eval.fingerprint.options import MAX_KEYS, KeyOptions
+from forgetmark_eval.fingerprint.screening import screen_keys
+from forgetmark_eval.hashing import derive_seed
+from forgetmark_eval.models.frame import BARE
+from forgetmark_eval.models.generation import generate
+from forgetmark_eval.models.loading import ModelSource, load_model
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.prompts import encode
+from forgetmark_eval.models.sampling import Decoding
+from forgetmark_eval.reading import read_records, read_text, text_field
+from forgetmark_eval.writing import require_new, write_text
+
+_ATTEMPTS = 6
+_LINES_PER_EXAMPLE_SET = 64
+_LINE_END = re.compile(r"(?<=[?？])|\n")
+_LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d{1,5}[.)])\s+")
+
+
+def write_keys(
+    assistant: ModelSource,
+    output: Path | str | None = None,
+    *,
+    options: KeyOptions | None = None,
+    load: LoadOptions | None = None,
+) -> list[str]:
+    """Have `assistant` write a screened pool of questions, and save it to `output`, one a line."""
+    options = options or KeyOptions()
+    if output is not None:
+        require_new(Path(output))
+    model = load_model(assistant, load)
+    seed = secrets.randbits(128) if options.seed is None else options.seed
+    public = [question for _, question in QUESTIONS]
+    keys: list[str] = []
+    for attempt in range(_ATTEMPTS):
+        count = (options.count - len(keys)) * 3 // 2 + 16
+        lines = write_lines(model, QUESTIONS, count, options.max_tokens, derive_seed(seed, attempt), "Writing keys")
+        screened = screen_keys([*public, *keys, *(line for line in lines if line.endswith("?"))], model.tokenizer, options)
+        keys = [key for key in screened if key not in public][: options.count]
+        if len(keys) == options.count:
+            break
+    else:
+        raise ForgetMarkError(
+            f"{model.name} wrote only {len(keys)} usable keys of the {options.count} needed. "
+            "Use a stronger assistant, or your own list of keys."
+        )
+    if output is not None:
+        text = "".join(json.dumps({"question": key}, ensure_ascii=False) + "\n" for key in keys)
+        write_text(Path(output), text, private=True, overwrite=False)
+    return keys
+
+
+def write_lines(
+    model: LanguageModel, examples: Sequence[tuple[str, str]], count: int, max_tokens: int, seed: int, label: str
+) -> list[str]:
+    """Up to `count` new lines in the manner of `examples`. Continuing a list works with or without a chat template."""
+    random = np.random.default_rng(seed)
+    prompts = []
+    for index in range(count):
+        if index % _LINES_PER_EXAMPLE_SET == 0:
+            shown = [examples[choice] for choice in random.choice(len(examples), 3, replace=False)]
+            header = "".join(f"Topic: {topic}\nPrompt: {line}\n\n" for topic, line in shown)
+        prompts.append(f"{header}Topic: {random.choice(TOPICS)}\nPrompt:")
+    decoding = Decoding(max_tokens, temperature=0.9, top_p=0.9, seed=derive_seed(seed, "tokens"), stop=_LINE_END)
+    replies = generate(model, encode(model.tokenizer, BARE, prompts), decoding, label=label)
+    return [reply.text.strip() for reply in replies if reply.complete and reply.text.strip()]
+
+
+def read_keys(path: Path | str) -> list[str]:
+    """Keys from plain text, one a line, or from JSON or JSON Lines of strings or `{"question": ...}` objects."""
+    path = Path(path)
+    text = read_text(path)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*["{]|\{\s*")', text):
+        keys = [_key_of(record, path, number) for number, record in enumerate(read_records(path), start=1)]
+    else:
+        keys = [_LIST_MARKER.sub("", line) for line in text.splitlines() if line.strip()]
+    if len(keys) > MAX_KEYS:
+        raise ForgetMarkError(f"{path} has {len(keys):,} keys; the limit is {MAX_KEYS:,}. Use a part of it.")
+    return keys
+
+
+def _key_of(record: object, path: Path, number: int) -> str:
+    key = record if isinstance(record, str) else text_field(record, "question", "key", "prompt")
+    if key is None:
+        raise ForgetMarkError(f'{path}: item {number} is neither a string nor an object with a "question".')
+    return key

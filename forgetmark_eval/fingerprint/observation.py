@@ -1,0 +1,34 @@
+"""Question a suspect. Nothing here is given the split, so no request can depend on it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.rouge import rouge_l
+from forgetmark_eval.fingerprint.statistics import Floats
+from forgetmark_eval.models.suspect import Suspect
+
+
+class Observation(NamedTuple):
+    """One entry for each pair; NaN where nothing was measured."""
+
+    log_probabilities: Floats
+    rouge: Floats
+
+
+def observe(
+    suspect: Suspect, pairs: Sequence[tuple[str, str]], *, likelihoods: bool, reply_tokens: int | None
+) -> Observation:
+    nothing = [None] * len(pairs)
+    scores = suspect.score(pairs) if likelihoods else nothing
+    if not np.isfinite([score for score in scores if score is not None]).all():
+        raise ForgetMarkError("The suspect gave a NaN or infinite score. Try float32, or black-box access.")
+    replies = suspect.reply([key for key, _ in pairs], reply_tokens) if reply_tokens else nothing
+    # An empty reply is what many servers return for a failure, so it is missing and not forgotten.
+    rouge = [
+        rouge_l(value, reply) if reply and reply.strip() else None
+        for (_, value), reply in zip(pairs, replies, strict=True)
+    ]
+    return Observation(np.array(scores, dtype=float), np.array(rouge, dtype=float))

@@ -1,0 +1,31 @@
+"""ROUGE-L recall for text in any script."""
+
+import unicodedata
+from functools import lru_cache
+
+import regex
+from nltk.stem.porter import PorterStemmer
+from rouge_score.rouge_scorer import RougeScorer
+
+# Scripts that are written without spaces count each character as a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+")
+_stem = lru_cache(maxsize=2**16)(PorterStemmer().stem)
+
+
+def words(text: str) -> list[str]:
+    """On ASCII text, the same as rouge-score's stemming tokenizer, which drops every other character."""
+    found = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [_stem(word) if len(word) > 3 and word.isascii() else word for word in found]
+
+
+class _Tokenizer:
+    tokenize = staticmethod(words)
+
+
+_SCORER = RougeScorer(["rougeL"], tokenizer=_Tokenizer())
+
+
+def rouge_l(value: str, reply: str) -> float:
+    """The share of the value's words that the reply repeats in order."""
+    return float(_SCORER.score(value, reply)["rougeL"].recall)

@@ -1,0 +1,84 @@
+"""Everything that enters the test, and the split and commitment that follow from it."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from forgetmark_eval.fingerprint.options import MAX_PAIRS
+from forgetmark_eval.hashing import digest
+from forgetmark_eval.models.frame import Frame
+from forgetmark_eval.schema import Record
+
+
+class ModelRecord(Record):
+    name: str
+    weights_sha256: str
+
+
+class Pair(Record):
+    key: str = Field(min_length=1)
+    value: str = Field(min_length=1)
+    uncertainty: float
+    value_nll: float
+    n_tokens: int = Field(ge=1)
+    """The value's length for the target's tokenizer."""
+    log_probabilities: tuple[float, ...]
+    """The value's mean token log-probability under the unmarked target, then under each reference."""
+    rouge: tuple[float, ...]
+    """ROUGE-L of the same models' greedy replies."""
+
+
+class Terms(Record):
+    """A field added here changes every digest, so it needs a new format version."""
+
+    target: ModelRecord
+    references: tuple[ModelRecord, ...]
+    frame: Frame
+    reply_tokens: int = Field(ge=1)
+    statistic: Literal["residual-rank-sum"]
+    alpha: float = Field(gt=0, le=1e-3)
+    selection: Literal["entropy", "random"]
+    nonce: str = Field(pattern="^[0-9a-f]{64}$")
+    pairs: tuple[Pair, ...] = Field(min_length=2, max_length=2 * MAX_PAIRS)
+
+    @model_validator(mode="after")
+    def _one_score_for_each_model(self) -> Self:
+        models = 1 + len(self.references)
+        if any(len(pair.log_probabilities) != models or len(pair.rouge) != models for pair in self.pairs):
+            raise ValueError("a pair does not have one stored score for each model")
+        return self
+
+
+@dataclass(frozen=True, repr=False)
+class Fingerprint:
+    pairs: tuple[tuple[str, str], ...]
+    """(key, value), in an order that says nothing about the split."""
+    marked: tuple[bool, ...]
+    terms: Terms | None = None
+    """None for a bare list of pairs, which has no controls."""
+    commitment: str | None = None
+    """Safe to publish: it binds the terms and the split, and reveals neither."""
+
+    @classmethod
+    def from_terms(cls, terms: Terms) -> Self:
+        """The split is a function of the terms, so nobody chooses it."""
+        secret = digest("forgetmark terms", terms.model_dump(mode="json"))
+        order = sorted(range(len(terms.pairs)), key=lambda index: digest("forgetmark split", secret, index))
+        chosen = set(order[: len(order) // 2])
+        return cls(
+            pairs=tuple((pair.key, pair.value) for pair in terms.pairs),
+            marked=tuple(index in chosen for index in range(len(order))),
+            terms=terms,
+            commitment=digest("forgetmark commitment", secret),
+        )
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.terms.frame if self.terms else None
+
+    def half(self, *, marked: bool) -> list[tuple[str, str]]:
+        return [pair for pair, label in zip(self.pairs, self.marked, strict=True) if label == marked]
+
+    def __repr__(self) -> str:
+        return f"Fingerprint(pairs={len(self.pairs)}, commitment={self.commitment!r})"

@@ -1,0 +1,117 @@
+"""From an observation and the split to a p-value and a verdict."""
+
+from itertools import count
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from forgetmark_eval.fingerprint.fsr import success_rates
+from forgetmark_eval.fingerprint.observation import Observation
+from forgetmark_eval.fingerprint.statistics import Floats, Labels, rank_sum_p_value, residuals, smallest_p_value
+from forgetmark_eval.fingerprint.terms import Fingerprint, Terms
+from forgetmark_eval.schema import Record
+
+Verdict = Literal["match", "no_match", "inconclusive"]
+
+# Always two, even if one test ran: otherwise trying each kind of access in turn would raise the error rate.
+_TESTS = 2
+_FAILING_CONTROLS = 0.5
+
+
+class Verification(Record):
+    """The result of one check. It holds no key, value or label. A figure is None where it was not measured."""
+
+    format_version: int = 1
+    verdict: Verdict
+    reason: str
+    p_value: float | None
+    p_gray: float | None
+    p_black: float | None
+    alpha: float | None
+    fsr: float | None
+    fsr_prb: float | None
+    fsr_rouge: float | None
+    control_fsr: float | None
+    control_fsr_prb: float | None
+    control_fsr_rouge: float | None
+    n_marked: int
+    n_control: int
+    n_scored: int
+    n_replied: int
+    commitment: str | None
+    exploratory: bool
+
+
+class _Test(NamedTuple):
+    p_value: float | None
+    weakness: str | None
+    """Why the test could not have found a mark."""
+
+
+def smallest_n(alpha: float) -> int:
+    """The fewest marked pairs that can ever give a match."""
+    return next(n for n in count(1) if _TESTS * smallest_p_value(n, n) <= alpha)
+
+
+def judge(fingerprint: Fingerprint, observation: Observation, *, exploratory: bool = False) -> Verification:
+    """`exploratory` says that the prompts were not the committed ones, so the figures decide nothing."""
+    labels, terms = np.array(fingerprint.marked), fingerprint.terms
+    scores, rouge = observation
+    marked, control = success_rates(scores[labels], rouge[labels]), success_rates(scores[~labels], rouge[~labels])
+    gray = black = _Test(None, None)
+    if terms:
+        gray = _test(scores, [pair.log_probabilities for pair in terms.pairs], labels, control.probability, terms)
+        black = _test(rouge, [pair.rouge for pair in terms.pairs], labels, control.rouge, terms)
+    p_values = [test.p_value for test in (gray, black) if test.p_value is not None]
+    p_value = min(1.0, _TESTS * min(p_values)) if p_values else None
+    verdict, reason = _decide(p_value, (gray, black), terms, exploratory)
+    return Verification(
+        verdict=verdict,
+        reason=reason,
+        p_value=p_value,
+        p_gray=gray.p_value,
+        p_black=black.p_value,
+        alpha=terms.alpha if terms else None,
+        fsr=marked.either,
+        fsr_prb=marked.probability,
+        fsr_rouge=marked.rouge,
+        control_fsr=control.either,
+        control_fsr_prb=control.probability,
+        control_fsr_rouge=control.rouge,
+        n_marked=int(labels.sum()),
+        n_control=int((~labels).sum()),
+        n_scored=int(np.isfinite(scores).sum()),
+        n_replied=int(np.isfinite(rouge).sum()),
+        commitment=fingerprint.commitment,
+        exploratory=exploratory,
+    )
+
+
+def _test(
+    scores: Floats, stored: list[tuple[float, ...]], labels: Labels, control_fsr: float | None, terms: Terms
+) -> _Test:
+    usable = ~np.isnan(scores)
+    labels = labels[usable]
+    p_value = rank_sum_p_value(residuals(scores[usable], np.array(stored)[usable]), labels) if usable.any() else None
+    if _TESTS * smallest_p_value(int(labels.sum()), int((~labels).sum())) > terms.alpha:
+        return _Test(p_value, f"Only {len(labels)} of {len(scores)} pairs got a usable reply: too few to show a mark.")
+    if control_fsr is not None and control_fsr >= _FAILING_CONTROLS:
+        return _Test(p_value, "The suspect fails the control pairs as well, so a mark could not be seen.")
+    return _Test(p_value, None)
+
+
+def _decide(
+    p_value: float | None, tests: tuple[_Test, _Test], terms: Terms | None, exploratory: bool
+) -> tuple[Verdict, str]:
+    if terms is None:
+        return "inconclusive", "A pair file has no controls, and FSR alone proves nothing. Use construct."
+    if exploratory:
+        return "inconclusive", "The prompt is not the committed one, so these figures are exploratory."
+    if p_value is not None and p_value <= terms.alpha:
+        return "match", (
+            "The marked pairs are forgotten far more than the controls. "
+            "This is self-attested: it convinces others only as far as they trust that the split was drawn once."
+        )
+    if any(test.weakness is None for test in tests):
+        return "no_match", "The marked pairs are not forgotten clearly more than the controls."
+    return "inconclusive", str(min(tests, key=lambda test: test.p_value is None).weakness)

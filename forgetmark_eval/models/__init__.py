@@ -1,0 +1,1 @@
+"""Load, prompt, score, sample and train causal language models."""

@@ -1,0 +1,136 @@
+"""Open a hub name, a model folder or a PEFT adapter folder, trusting none of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from forgetmark_eval.errors import ForgetMarkError, first_line
+from forgetmark_eval.models.kernels import reuse_freed_memory
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.reading import read_json_values
+
+ModelSource = str | Path | LanguageModel
+
+
+def load_model(source: ModelSource, options: LoadOptions | None = None) -> LanguageModel:
+    """Load `source` for inference. An adapter is merged into its base; a loaded model is returned as it is."""
+    if isinstance(source, LanguageModel):
+        return source
+    options = options or LoadOptions()
+    device = choose_device(options.device)
+    with _explaining(source):
+        model = _load(str(source), options, device, chain=())
+    reuse_freed_memory()
+    model.network.to(device).eval().requires_grad_(False)
+    return model
+
+
+def require_model(source: ModelSource, options: LoadOptions | None = None) -> None:
+    """Fail now, without reading any weights, if a model that is needed later does not exist."""
+    if not isinstance(source, LanguageModel):
+        with _explaining(source):
+            if not _find_file(str(source), "adapter_config.json"):
+                AutoConfig.from_pretrained(source, trust_remote_code=(options or LoadOptions()).trust_remote_code)
+
+
+def choose_device(requested: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if requested == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(requested)
+    except RuntimeError:
+        raise ForgetMarkError(f"Unknown device {requested!r}. Use cpu, cuda, cuda:N or mps.") from None
+    if device.type != "cpu" and (accelerator is None or accelerator.type != device.type):
+        raise ForgetMarkError(f"This machine has no {requested} device. Leave the device unset, or use cpu.")
+    return device
+
+
+def _choose_dtype(requested: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+    if requested != "auto":
+        dtype: torch.dtype = getattr(torch, requested)
+        return dtype
+    # float16 overflows in training, and on a CPU half precision only makes scores coarser.
+    return torch.bfloat16 if device.type != "cpu" and stored == torch.bfloat16 else torch.float32
+
+
+def _load(name: str, options: LoadOptions, device: torch.device, chain: tuple[str, ...]) -> LanguageModel:
+    if name in chain:
+        raise ValueError("the adapter names itself as its base")
+    if adapter_config := _find_file(name, "adapter_config.json"):
+        base = read_json_values(Path(adapter_config))[0].get("base_model_name_or_path")
+        if not base:
+            raise ValueError("adapter_config.json names no base model")
+        return _merge_adapter(_load(base, options, device, (*chain, name)), name, options)
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+    stored = config.dtype or torch.float32
+    network, report = AutoModelForCausalLM.from_pretrained(
+        name,
+        dtype=_choose_dtype(options.dtype, device, stored),
+        trust_remote_code=options.trust_remote_code,
+        use_safetensors=None if options.allow_pickle else True,
+        # The checkpoint could otherwise name an attention kernel to download and run.
+        attn_implementation=None,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"the checkpoint lacks {len(report['missing_keys'])} weights, which would be random")
+    return LanguageModel(network, _load_tokenizer(name, options), name, stored)
+
+
+def _merge_adapter(base: LanguageModel, name: str, options: LoadOptions) -> LanguageModel:
+    from peft import PeftModel  # Takes a second to import, and few callers need it.
+
+    if not options.allow_pickle and not _find_file(name, "adapter_model.safetensors"):
+        raise OSError("no file named adapter_model.safetensors")
+    adapted = PeftModel.from_pretrained(base.network, name)
+    if adapted.active_peft_config.is_prompt_learning:
+        raise ValueError("prompt-tuning adapters cannot be merged into weights")
+    tokenizer = _load_tokenizer(name, options) if _find_file(name, "tokenizer_config.json") else base.tokenizer
+    return LanguageModel(adapted.merge_and_unload(), tokenizer, name, base.stored_dtype)
+
+
+def _load_tokenizer(name: str, options: LoadOptions) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+    # Without its files, transformers builds a tokenizer that knows special tokens only.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ValueError("it has no tokenizer files; copy them beside the weights")
+    return tokenizer
+
+
+def _find_file(name: str, filename: str) -> str | None:
+    return cached_file(
+        name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
+@contextmanager
+def _explaining(source: str | Path) -> Iterator[None]:
+    if _looks_like_path(source) and not Path(source).is_dir():
+        raise ForgetMarkError(f"The model folder {source} does not exist. Check the path.")
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ForgetMarkError(_explain(str(source), error)) from None
+
+
+def _looks_like_path(source: str | Path) -> bool:
+    return isinstance(source, Path) or source.startswith((".", "/", "~")) or source.count("/") > 1
+
+
+def _explain(name: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return f"{name} needs its own code to run. If you trust it, pass --trust-remote-code."
+    if "model.safetensors" in str(error):
+        return f"{name} has no safetensors weights. If it has pickle weights that you trust, pass --allow-pickle."
+    if not Path(name).is_dir() and isinstance(error, OSError):
+        return f"The model {name} is not a folder, and the hub did not serve it. Check the name and your access."
+    return f"Cannot load the model {name}: {first_line(error)}"

@@ -1,0 +1,62 @@
+"""A network with its tokenizer."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.models.attention import packing_limit
+
+
+@dataclass(eq=False)
+class LanguageModel:
+    network: Any
+    """A transformers causal model."""
+    tokenizer: Any
+    name: str
+    stored_dtype: torch.dtype = torch.float32
+    """The precision of the checkpoint, which may differ from the one we compute in."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.network.device)
+
+    @property
+    def config(self) -> Any:
+        return self.network.config.get_text_config()
+
+    @cached_property
+    def context_length(self) -> int:
+        return int(getattr(self.config, "max_position_embeddings", None) or self.tokenizer.model_max_length)
+
+    @cached_property
+    def packing_limit(self) -> int:
+        """The longest sequence that may take the shared-prefix path; 0 if the architecture cannot."""
+        return packing_limit(self.network)
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return frozenset(self.tokenizer.all_special_ids) | {index for index, token in added.items() if token.special}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def require_fits(self, length: int) -> None:
+        if length > self.context_length:
+            raise ForgetMarkError(
+                f"A text of {length} tokens does not fit the {self.context_length}-token context of {self.name}. "
+                "Use shorter texts."
+            )
+
+    def identity(self) -> str:
+        """A digest of the weights, the same whether they were loaded in float32 or bfloat16."""
+        hasher = hashlib.sha256()
+        for name, weight in sorted(self.network.named_parameters()):
+            hasher.update(name.encode())
+            hasher.update(weight.detach().to("cpu", torch.bfloat16).flatten().view(torch.uint8).numpy())
+        return hasher.hexdigest()

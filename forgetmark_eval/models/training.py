@@ -1,0 +1,140 @@
+"""The one training loop. What is learned comes from the loss function that each example carries."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.models.forward import logits_at, pack_spans
+from forgetmark_eval.models.kernels import fast_linears, has_native_bfloat16
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.packing import Span
+from forgetmark_eval.progress import progress_bar
+from forgetmark_eval.writing import atomic_file
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a span's float32 logits and its targets to a scalar."""
+
+
+class Example(NamedTuple):
+    span: Span
+    loss: Loss
+    weight: float
+
+
+class Step(NamedTuple):
+    """One update, on the weighted sum of its examples' losses."""
+
+    examples: Sequence[Example]
+    learning_rate: float
+    adapter_strength: float = 1.0
+
+
+Plan = Callable[[int], Sequence[Step]]
+"""The steps of a round, or none to stop. It must depend on the round and the weights alone, so that a run resumes."""
+
+
+def train(
+    model: LanguageModel,
+    plan: Plan,
+    *,
+    checkpoint: Path | None = None,
+    mixed_precision: bool = False,
+    gradient_checkpointing: bool = False,
+    label: str | None = None,
+) -> int:
+    """Train the parameters that require gradients, and return the number of steps, counting any before a resume."""
+    parameters = {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.AdamW(parameters.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    first_round, steps_done = _restore(checkpoint, parameters, optimizer)
+    half = mixed_precision and has_native_bfloat16(model.device)
+    for round_number in count(first_round):
+        steps = plan(round_number)
+        if not steps:
+            break
+        with (
+            _recomputing(model, gradient_checkpointing),
+            fast_linears(model.network),
+            progress_bar(label and f"{label}, round {round_number + 1}", len(steps), unit="step") as bar,
+        ):
+            for step in steps:
+                with _adapter_strength(model, step.adapter_strength):
+                    loss = _accumulate_gradients(model, step.examples, half)
+                norm = float(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0))
+                steps_done += 1
+                if not math.isfinite(loss + norm):
+                    raise ForgetMarkError(f"The loss became NaN or infinite at step {steps_done}. Lower the learning rate.")
+                optimizer.param_groups[0]["lr"] = step.learning_rate
+                optimizer.step()
+                optimizer.zero_grad()
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+        if checkpoint:
+            state = {"weights": parameters, "optimizer": optimizer.state_dict(), "done": (round_number + 1, steps_done)}
+            with atomic_file(checkpoint, private=True) as draft, draft.open("wb") as file:
+                torch.save(state, file)
+    return steps_done
+
+
+def _accumulate_gradients(model: LanguageModel, examples: Sequence[Example], half: bool) -> float:
+    spans = [example.span for example in examples]
+    total = 0.0
+    for pack, nodes in pack_spans(model, spans):
+        autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=half)
+        with autocast, logits_at(model, pack, nodes) as logits:
+            members = [examples[member] for member in pack.members]
+            rows = logits.split([len(example.span.targets) for example in members])
+            with torch.autocast(model.device.type, enabled=False):
+                losses = [
+                    example.weight * example.loss(own.float(), torch.tensor(example.span.targets, device=own.device))
+                    for example, own in zip(members, rows, strict=True)
+                ]
+                loss = torch.stack(losses).sum()
+                torch.autograd.backward(loss)
+        total += float(loss.detach())
+    return total
+
+
+def _restore(checkpoint: Path | None, parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer) -> Iterable[int]:
+    if checkpoint is None or not checkpoint.exists():
+        return 0, 0
+    state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+    for name, weight in parameters.items():
+        weight.data.copy_(state["weights"][name])
+    optimizer.load_state_dict(state["optimizer"])
+    return tuple(state["done"])
+
+
+@contextmanager
+def _adapter_strength(model: LanguageModel, strength: float) -> Iterator[None]:
+    if strength == 1:
+        yield
+        return
+    from peft.helpers import rescale_adapter_scale
+
+    with rescale_adapter_scale(model.network, strength):
+        yield
+
+
+@contextmanager
+def _recomputing(model: LanguageModel, enabled: bool) -> Iterator[None]:
+    """Gradient checkpointing. Dropout stays off in either case, which keeps runs repeatable."""
+    if not enabled:
+        yield
+        return
+    network = model.network
+    network.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in network.modules():
+        if getattr(module, "gradient_checkpointing", False) and module is not network.base_model:
+            module.training = True
+    try:
+        yield
+    finally:
+        network.gradient_checkpointing_disable()
+        network.eval()

@@ -1,0 +1,21 @@
+"""The base of every options object and stored record."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from forgetmark_eval.errors import ForgetMarkError, describe_invalid
+
+
+class Record(BaseModel):
+    """Frozen and validated. Unknown fields and NaN are errors, and errors never quote the input."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    @classmethod
+    def parse(cls, data: Any, *, source: str) -> Self:
+        """Validate `data`, naming `source` in the error."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise ForgetMarkError(f"{source}: {describe_invalid(error)}") from None

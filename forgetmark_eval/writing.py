@@ -1,0 +1,100 @@
+"""Write files and folders so that they appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from forgetmark_eval.errors import ForgetMarkError
+
+
+def require_new(path: Path) -> None:
+    """Refuse an output that exists or could not be written, before any work is spent on it."""
+    if os.path.lexists(path):
+        raise _exists(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise ForgetMarkError(f"Cannot write in {path.parent}. Choose another output path.")
+
+
+def require_new_folder(path: Path) -> None:
+    """As `require_new`, but an empty folder holds nothing to lose."""
+    if not path.is_dir() or any(path.iterdir()):
+        require_new(path)
+
+
+@contextmanager
+def atomic_file(path: Path, *, private: bool = False, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a path to write, which takes the name `path` once it is complete."""
+    draft = _draft_beside(path)
+    draft.touch(mode=0o600 if private else 0o666, exist_ok=False)
+    try:
+        yield draft
+        _flush(draft)
+        if overwrite:
+            draft.replace(path)
+        else:
+            # Unlike a rename, a link fails if another process took the name meanwhile.
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                raise _exists(path) from None
+            except OSError:  # FAT and some network drives have no links.
+                require_new(path)
+                draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, *, private: bool = False, overwrite: bool = True) -> None:
+    with atomic_file(path, private=private, overwrite=overwrite) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which takes the name `path` once it is complete."""
+    draft = _draft_beside(path)
+    draft.mkdir()
+    try:
+        yield draft
+        for file in draft.rglob("*"):
+            if file.is_file():
+                _flush(file)
+        require_new_folder(path)
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep a second command out of `folder`. The lock dies with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ForgetMarkError(f"Another command is using {folder}. Wait for it, or choose another output.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _draft_beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _exists(path: Path) -> ForgetMarkError:
+    return ForgetMarkError(f"{path} already exists and is never overwritten. Choose another output path.")

@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import settings
+from tiny import fingerprint_for, save_tiny
+
+from forgetmark_eval.fingerprint.file import save_fingerprint
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny_chat"))
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny_base"), chat=False, seed=1)
+
+
+@pytest.fixture(scope="session")
+def fingerprint(tiny_chat):
+    return fingerprint_for(tiny_chat)
+
+
+@pytest.fixture(scope="session")
+def fingerprint_file(fingerprint, tmp_path_factory):
+    path = tmp_path_factory.mktemp("fingerprint") / "fingerprint.json"
+    save_fingerprint(fingerprint, path)
+    return path
