@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+MAPPED := $(shell sed -n 's/^ *forgetmark_eval\.[a-z_]* = //p' setup.cfg)
+TYPED := build/typed
+
+.PHONY: test demo install lint types format
+
+test: lint types
+	$(BIN)/pytest
+
+demo: install
+	$(BIN)/forgetmark demo
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.cfg setup.py forgetmark_lm_eval_hook.pth
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy cannot follow package_dir, so it checks a copy that is laid out as the wheel is.
+types: install
+	rm -rf $(TYPED)
+	mkdir -p $(TYPED)
+	cp -Rp forgetmark_eval forgetmark_lm_eval_hook.py $(TYPED)
+	cp -Rp $(MAPPED) $(TYPED)/forgetmark_eval
+	cd $(TYPED) && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache .
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .

@@ -1,0 +1,1 @@
+"""lm-eval tasks. This folder is what `--include_path` takes."""
