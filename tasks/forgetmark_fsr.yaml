@@ -1,0 +1,2 @@
+task: forgetmark_fsr
+class: !function forgetmark_eval.tasks.fsr.GrayBoxTask
