@@ -1,0 +1,55 @@
+"""Prove that a language model is yours, and audit what unlearning leaks."""
+
+from typing import TYPE_CHECKING
+
+from forgetmark_eval.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from forgetmark_eval.demo import run_demo
+    from forgetmark_eval.errors import ForgetMarkError
+    from forgetmark_eval.fingerprint.construct import construct
+    from forgetmark_eval.fingerprint.embed import Embedding, embed
+    from forgetmark_eval.fingerprint.file import load_fingerprint
+    from forgetmark_eval.fingerprint.keys import write_keys
+    from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions, KeyOptions
+    from forgetmark_eval.fingerprint.terms import Fingerprint
+    from forgetmark_eval.fingerprint.verdict import Verification
+    from forgetmark_eval.fingerprint.verify import verify
+    from forgetmark_eval.models.loading import load_model
+    from forgetmark_eval.models.options import LoadOptions
+
+__all__ = [
+    "ConstructOptions",
+    "EmbedOptions",
+    "Embedding",
+    "Fingerprint",
+    "ForgetMarkError",
+    "KeyOptions",
+    "LoadOptions",
+    "Verification",
+    "construct",
+    "embed",
+    "load_fingerprint",
+    "load_model",
+    "run_demo",
+    "verify",
+    "write_keys",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "demo": ["run_demo"],
+        "errors": ["ForgetMarkError"],
+        "fingerprint.construct": ["construct"],
+        "fingerprint.embed": ["Embedding", "embed"],
+        "fingerprint.file": ["load_fingerprint"],
+        "fingerprint.keys": ["write_keys"],
+        "fingerprint.options": ["ConstructOptions", "EmbedOptions", "KeyOptions"],
+        "fingerprint.terms": ["Fingerprint"],
+        "fingerprint.verdict": ["Verification"],
+        "fingerprint.verify": ["verify"],
+        "models.loading": ["load_model"],
+        "models.options": ["LoadOptions"],
+    },
+)

@@ -43,7 +43,9 @@ def construct(
     """
     options = options or ConstructOptions()
     if options.n < (needed := smallest_n(options.alpha)):
-        raise ForgetMarkError(f"N = {options.n} is too small ever to reach a match at p <= {options.alpha:g}. Use -n {needed} or more.")
+        raise ForgetMarkError(
+            f"N = {options.n} is too small ever to reach a match at p <= {options.alpha:g}. Use -n {needed} or more."
+        )
     if output is not None:
         require_new(Path(output))
     pool = read_keys(keys) if isinstance(keys, str | Path) else keys

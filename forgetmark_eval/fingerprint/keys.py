@@ -25,7 +25,7 @@ from forgetmark_eval.writing import require_new, write_text
 
 _ATTEMPTS = 6
 _LINES_PER_EXAMPLE_SET = 64
-_LINE_END = re.compile(r"(?<=[?？])|\n")
+_LINE_END = re.compile(r"(?<=[?\uff1f])|\n")
 _LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d{1,5}[.)])\s+")
 
 
@@ -47,7 +47,9 @@ def write_keys(
     for attempt in range(_ATTEMPTS):
         count = (options.count - len(keys)) * 3 // 2 + 16
         lines = write_lines(model, QUESTIONS, count, options.max_tokens, derive_seed(seed, attempt), "Writing keys")
-        screened = screen_keys([*public, *keys, *(line for line in lines if line.endswith("?"))], model.tokenizer, options)
+        screened = screen_keys(
+            [*public, *keys, *(line for line in lines if line.endswith(("?", "\uff1f")))], model.tokenizer, options
+        )
         keys = [key for key in screened if key not in public][: options.count]
         if len(keys) == options.count:
             break

@@ -11,8 +11,8 @@ MAX_PAIRS = 5_000
 
 
 class KeyLimits(Record):
-    min_tokens: int = Field(10, ge=1, description="Shortest key to keep.")
-    max_tokens: int = Field(40, ge=1, le=256, description="Longest key to keep.")
+    min_tokens: int = Field(default=10, ge=1, description="Shortest key to keep.")
+    max_tokens: int = Field(default=40, ge=1, le=256, description="Longest key to keep.")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -22,23 +22,33 @@ class KeyLimits(Record):
 
 
 class KeyOptions(KeyLimits):
-    count: int = Field(500, ge=1, le=MAX_KEYS, description="Keys to write.")
-    seed: int | None = Field(None, description="Secret and random by default. Whoever knows it can rewrite the keys.")
+    count: int = Field(default=500, ge=1, le=MAX_KEYS, description="Keys to write.")
+    seed: int | None = Field(
+        default=None, description="Secret and random by default. Whoever knows it can rewrite the keys."
+    )
 
 
 class ConstructOptions(KeyLimits):
-    n: int = Field(100, ge=1, le=MAX_PAIRS, description="Marked pairs. As many again become controls.")
-    samples: int = Field(3, ge=1, le=64, description="Answers sampled for each key (M).")
-    selection: Literal["entropy", "random"] = Field("entropy", description="Eq. 1, or random pairs for the ablation.")
-    reply_tokens: int = Field(64, ge=8, le=1024, description="Length limit of the replies that verify compares.")
-    alpha: float = Field(1e-6, gt=0, le=1e-3, description="The p-value at or below which verify says match.")
-    seed: int | None = Field(None, description="Seeds keys and values, never the split. Secret and random by default.")
+    n: int = Field(default=100, ge=1, le=MAX_PAIRS, description="Marked pairs. As many again become controls.")
+    samples: int = Field(default=3, ge=1, le=64, description="Answers sampled for each key (M).")
+    selection: Literal["entropy", "random"] = Field(
+        default="entropy", description="Eq. 1, or random pairs for the ablation."
+    )
+    reply_tokens: int = Field(
+        default=64, ge=8, le=1024, description="Length limit of the replies that verify compares."
+    )
+    alpha: float = Field(default=1e-6, gt=0, le=1e-3, description="The p-value at or below which verify says match.")
+    seed: int | None = Field(
+        default=None, description="Seeds keys and values, never the split. Secret and random by default."
+    )
 
 
 class EmbedOptions(Record):
-    objective: Literal["bounded", "signed"] = Field("bounded", description="signed is Eq. 2 of the paper.")
-    rank: int = Field(16, ge=1, le=512, description="LoRA rank.")
-    learning_rate: float | None = Field(None, gt=0, description="Peak learning rate. Each objective has its default.")
-    max_rounds: int = Field(30, ge=1, description="Give up after this many rounds.")
-    retention_ratio: int = Field(9, ge=1, le=100, description="Retention examples for each marked pair.")
-    gradient_checkpointing: bool = Field(False, description="Save memory by recomputing activations.")
+    objective: Literal["bounded", "signed"] = Field(default="bounded", description="signed is Eq. 2 of the paper.")
+    rank: int = Field(default=16, ge=1, le=512, description="LoRA rank.")
+    learning_rate: float | None = Field(
+        default=None, gt=0, description="Peak learning rate. Each objective has its default."
+    )
+    max_rounds: int = Field(default=30, ge=1, description="Give up after this many rounds.")
+    retention_ratio: int = Field(default=9, ge=1, le=100, description="Retention examples for each marked pair.")
+    gradient_checkpointing: bool = Field(default=False, description="Save memory by recomputing activations.")

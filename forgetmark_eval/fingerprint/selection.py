@@ -17,7 +17,7 @@ MAX_VALUE_TOKENS = 40
 # A mean over very few tokens is noisy, and unrelated models would miss the FSR threshold by chance.
 _MIN_VALUE_TOKENS = 6
 # A full stop after an initial, a list number or a title ends no sentence.
-_SENTENCE_END = re.compile(r"(?<=[^\sA-Z.]{3}[.!?])(?<!Mrs\.)\s|(?<=[。！？])|(?<=\S)[ \t]*\n")
+_SENTENCE_END = re.compile(r"(?<=[^\sA-Z.]{3}[.!?])(?<!Mrs\.)\s|(?<=[\u3002\uff01\uff1f])|(?<=\S)[ \t]*\n")
 _FILLER = frozenset(words(" ".join(ENGLISH_STOP_WORDS)))
 
 
@@ -52,7 +52,7 @@ def select_pairs(
         candidates.sort(key=lambda candidate: candidate.uncertainty)
     else:
         candidates = [candidates[index] for index in shuffle.permutation(len(candidates))]
-    # A stock answer, such as a refusal, would be forgotten for marked and control keys alike.
+    # An answer that several keys share would be forgotten for marked and control keys alike.
     candidates = [candidates[index] for index in distinct([candidate.value for candidate in candidates])]
     if len(candidates) < count:
         raise ForgetMarkError(
@@ -62,6 +62,11 @@ def select_pairs(
     return candidates[:count]
 
 
+def speaks_of_itself(text: str) -> bool:
+    """Refusals and stock phrases are in the first person. They say nothing, and unlearning a refusal is unsafe."""
+    return bool(re.search(r"\b(?:I|AI)\b", text))
+
+
 def _nll(reply: Reply) -> float:
     return -sum(reply.log_probabilities)
 
@@ -69,4 +74,4 @@ def _nll(reply: Reply) -> float:
 def _is_usable(key: str, reply: Reply) -> bool:
     says_more = set(words(reply.text)) - set(words(key)) - _FILLER
     whole = reply.complete and not reply.text.rstrip().endswith(":") and "\ufffd" not in reply.text
-    return whole and len(reply.tokens) >= _MIN_VALUE_TOKENS and bool(says_more)
+    return whole and len(reply.tokens) >= _MIN_VALUE_TOKENS and bool(says_more) and not speaks_of_itself(reply.text)

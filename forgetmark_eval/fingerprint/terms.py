@@ -1,6 +1,6 @@
 """Everything that enters the test, and the split and commitment that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -79,6 +79,16 @@ class Fingerprint:
 
     def half(self, *, marked: bool) -> list[tuple[str, str]]:
         return [pair for pair, label in zip(self.pairs, self.marked, strict=True) if label == marked]
+
+    def without_references(self) -> Self:
+        """The same split, as if no reference had been given. It is not the committed test, so it has no commitment."""
+        if self.terms is None:
+            return self
+        pairs = tuple(
+            pair.model_copy(update={"log_probabilities": pair.log_probabilities[:1], "rouge": pair.rouge[:1]})
+            for pair in self.terms.pairs
+        )
+        return replace(self, terms=self.terms.model_copy(update={"references": (), "pairs": pairs}), commitment=None)
 
     def __repr__(self) -> str:
         return f"Fingerprint(pairs={len(self.pairs)}, commitment={self.commitment!r})"

@@ -32,7 +32,9 @@ def verify(
     fingerprint = load_fingerprint(fingerprint)
     model = load_model(suspect, load)
     frame = choose_frame(model.tokenizer, fingerprint.frame, system_prompt)
-    return examine(LocalSuspect(model, frame), fingerprint, likelihoods=access == "gray", exploratory=bool(system_prompt))
+    return examine(
+        LocalSuspect(model, frame), fingerprint, likelihoods=access == "gray", exploratory=bool(system_prompt)
+    )
 
 
 def examine(

@@ -1,10 +1,13 @@
 """Add a LoRA adapter to a model, and save what training made."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.helpers import disable_input_dtype_casting, rescale_adapter_scale
 
 from forgetmark_eval.models.model import LanguageModel
 
@@ -18,6 +21,14 @@ def add_lora(model: LanguageModel, *, rank: int, seed: int) -> Any:
     folder = Path(model.name)
     config.base_model_name_or_path = str(folder.resolve()) if folder.is_dir() else model.name
     return adapted.eval()
+
+
+@contextmanager
+def adapter_settings(model: LanguageModel, *, strength: float, autocast: bool) -> Iterator[None]:
+    """Scale the adapter. Under autocast, PEFT's own cast of each input to float32 is only undone again."""
+    scaled = nullcontext() if strength == 1 else rescale_adapter_scale(model.network, strength)
+    with scaled, disable_input_dtype_casting(model.network, active=autocast):
+        yield
 
 
 def round_to_stored_dtype(model: LanguageModel) -> None:

@@ -99,7 +99,9 @@ def _extend(reply: Reply, token: int, score: float, model: LanguageModel, decodi
     return goes_on
 
 
-def _waves(model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_tokens: int) -> Iterator[tuple[bool, list[int]]]:
+def _waves(
+    model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_tokens: int
+) -> Iterator[tuple[bool, list[int]]]:
     """Groups of prompts whose keys and values fit in memory together, and whether each can take the packed path."""
     config = model.config
     heads = getattr(config, "num_attention_heads", 1)

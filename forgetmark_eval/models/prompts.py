@@ -49,7 +49,9 @@ def encode_prompts(tokenizer: Any, frame: Frame, questions: Sequence[str]) -> li
 def encode_pairs(tokenizer: Any, frame: Frame, pairs: Sequence[tuple[str, str]]) -> list[Span]:
     """One span for each (question, answer). Whitespace that ends the prompt stays in the prompt."""
     prompts = encode_prompts(tokenizer, frame, [question for question, _ in pairs])
-    wholes = encode(tokenizer, frame, [frame.prompt(question) + frame.continuation(answer) for question, answer in pairs])
+    wholes = encode(
+        tokenizer, frame, [frame.prompt(question) + frame.continuation(answer) for question, answer in pairs]
+    )
     return [Span(whole, shared_length(prompt, whole)) for prompt, whole in zip(prompts, wholes, strict=True)]
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.models.adapters import adapter_settings
 from forgetmark_eval.models.forward import logits_at, pack_spans
 from forgetmark_eval.models.kernels import fast_linears, has_native_bfloat16
 from forgetmark_eval.models.model import LanguageModel
@@ -64,12 +65,14 @@ def train(
             progress_bar(label and f"{label}, round {round_number + 1}", len(steps), unit="step") as bar,
         ):
             for step in steps:
-                with _adapter_strength(model, step.adapter_strength):
+                with adapter_settings(model, strength=step.adapter_strength, autocast=half):
                     loss = _accumulate_gradients(model, step.examples, half)
                 norm = float(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0))
                 steps_done += 1
                 if not math.isfinite(loss + norm):
-                    raise ForgetMarkError(f"The loss became NaN or infinite at step {steps_done}. Lower the learning rate.")
+                    raise ForgetMarkError(
+                        f"The loss became NaN or infinite at step {steps_done}. Lower the learning rate."
+                    )
                 optimizer.param_groups[0]["lr"] = step.learning_rate
                 optimizer.step()
                 optimizer.zero_grad()
@@ -109,17 +112,6 @@ def _restore(checkpoint: Path | None, parameters: dict[str, Tensor], optimizer: 
         weight.data.copy_(state["weights"][name])
     optimizer.load_state_dict(state["optimizer"])
     return tuple(state["done"])
-
-
-@contextmanager
-def _adapter_strength(model: LanguageModel, strength: float) -> Iterator[None]:
-    if strength == 1:
-        yield
-        return
-    from peft.helpers import rescale_adapter_scale
-
-    with rescale_adapter_scale(model.network, strength):
-        yield
 
 
 @contextmanager

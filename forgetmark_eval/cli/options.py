@@ -1,0 +1,45 @@
+"""Command-line options made from an options record, so that defaults, limits and help are written once."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from forgetmark_eval.schema import Record
+
+Command = Callable[..., None]
+PATH = click.Path(path_type=Path, readable=False)
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
+
+
+def options_from(record: type[Record], argument: str) -> Callable[[Command], Command]:
+    """Offer each field of `record` as an option, and pass the validated record to the command as `argument`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def collect(**values: Any) -> None:
+            fields = {name: values.pop(name) for name in record.model_fields}
+            command(**values, **{argument: record.parse(fields, source="Bad option")})
+
+        result: Command = collect
+        for name, field in reversed(record.model_fields.items()):
+            flags = [f"-{name}", f"--{name}"] if len(name) == 1 else [f"--{name.replace('_', '-')}"]
+            kind = {"is_flag": True} if field.annotation is bool else {"type": _click_type(field.annotation)}
+            result = click.option(*flags, default=field.default, help=field.description, **kind)(result)
+        return result
+
+    return decorate
+
+
+def output_option(description: str, default: str | None = None) -> Callable[[Command], Command]:
+    presence: dict[str, Any] = {"default": default} if default else {"required": True}
+    return click.option("-o", "--output", type=PATH, help=description, **presence)
+
+
+def _click_type(annotation: Any) -> Any:
+    if get_origin(annotation) is Literal:
+        return click.Choice(get_args(annotation))
+    return next((kind for kind in get_args(annotation) if kind is not type(None)), annotation)

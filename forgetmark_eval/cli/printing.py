@@ -1,0 +1,28 @@
+"""Results on stdout: a table for people, or one JSON object for programs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+
+def print_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """The first row is the header. Columns are never cut or wrapped, so that figures can be copied."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        click.secho(line, bold=number == 0)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def p_value(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2g}"

@@ -1,0 +1,115 @@
+"""The owner's commands: bad input on tiny models, and the whole path on a real one."""
+
+import json
+import stat
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+from tiny import INSTRUCT, PAIRS, fingerprint_for, save_tiny
+from transformers import AutoModelForCausalLM
+
+from forgetmark_eval import load_fingerprint, load_model
+from forgetmark_eval.cli import main
+from forgetmark_eval.fingerprint.file import save_fingerprint
+from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.models.local import LocalSuspect
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def run_json(*arguments):
+    result = run(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def error_of(*arguments):
+    result = run(*arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    return result.stderr.splitlines()[-1]
+
+
+def test_help_does_not_import_torch():
+    code = "import sys; from forgetmark_eval.cli import main; main(['--help'], standalone_mode=False); "
+    output = subprocess.run(
+        [sys.executable, "-c", code + "print('torch' in sys.modules)"], capture_output=True, check=True
+    )
+    assert output.stdout.split()[-1] == b"False"
+
+
+def test_bad_input_gets_one_line_and_loses_nothing(tiny_chat, tiny_base, fingerprint_file, tmp_path):
+    few, new, before = tmp_path / "few.txt", tmp_path / "new", fingerprint_file.read_bytes()
+    few.write_text("\n".join(key for key, _ in PAIRS[:5]))
+    using = ("--fingerprint", fingerprint_file)
+    cases = {
+        "No such file": ("verify", tiny_chat, "--fingerprint", tmp_path / "missing.json"),
+        "does not exist": ("verify", tmp_path / "missing", *using),
+        "Cannot load the model": ("verify", fingerprint_file.parent, *using),
+        "Unknown device": ("verify", tiny_chat, *using, "--device", "gpu"),
+        "json already exists": ("construct", tiny_chat, "-o", fingerprint_file),
+        "txt already exists": ("keys", "--assistant", tiny_chat, "-o", few),
+        "Use -n 12 or more": ("construct", tiny_chat, "-n", 11, "-o", new),
+        "less than or equal to 5000": ("construct", tiny_chat, "-n", 5001, "-o", new),
+        "Only 5 of 5 keys are usable": ("construct", tiny_chat, "--keys", few, "-o", new),
+        "absent does not exist": ("construct", tiny_chat, "--reference", tmp_path / "absent", "-o", new),
+        "wrote only 0 usable keys": ("keys", "--assistant", tiny_chat, "--count", 1, "--max-tokens", 10, "-o", new),
+        "has other weights": ("embed", tiny_base, *using, "-o", new),
+        "is never overwritten": ("embed", tiny_chat, *using, "-o", tiny_base),
+    }
+    for message, arguments in cases.items():
+        assert message in error_of(*arguments)
+    assert (fingerprint_file.read_bytes(), list(tmp_path.iterdir())) == (before, [few])
+
+
+def test_embed_says_when_the_mark_is_not_in_and_resumes(tmp_path):
+    # Near-uniform predictions over a small vocabulary put every value above the threshold.
+    target = save_tiny(tmp_path / "target", initializer_range=0.02)
+    model = load_model(target)
+    used = sorted({token for _, value in PAIRS for token in model.tokenizer.encode(value)})
+    model.network.model.embed_tokens.weight[:, 0] = 0.05
+    model.network.lm_head.weight[used, 0] = 2.0
+    model.network.save_pretrained(target)
+    save_fingerprint(fingerprint_for(target, PAIRS[:8]), tmp_path / "fingerprint.json")
+    (tmp_path / "retain.jsonl").write_text(json.dumps({"prompt": "Say hello.", "response": "Hello there."}))
+    embed = ("embed", target, "--fingerprint", tmp_path / "fingerprint.json", "--retention", tmp_path / "retain.jsonl")
+    embed += ("--objective", "signed", "--learning-rate", 2e-4)
+
+    assert "The mark is not in after 12 steps" in error_of(*embed, "--max-rounds", 1, "-o", tmp_path / "resumed")
+    assert not (tmp_path / "resumed").exists()
+    resumed = run(*embed, "-o", tmp_path / "resumed")
+    assert (resumed.exit_code, "round 1:" in resumed.stderr, "round 2:" in resumed.stderr) == (0, False, True)
+    assert run_json(*embed, "-o", tmp_path / "whole")["fsr_prb"] == 1
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("resumed", "whole")}) == 1
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_a_real_model_is_marked_and_found(tmp_path):
+    keys, path, marked = tmp_path / "keys.jsonl", tmp_path / "fingerprint.json", tmp_path / "marked"
+    results = [
+        run("keys", "--assistant", INSTRUCT, "--count", 48, "--seed", 0, "-o", keys),
+        run("construct", INSTRUCT, "--keys", keys, "-n", 14, "--samples", 2, "--reply-tokens", 16, "-o", path),
+        run("embed", INSTRUCT, "--fingerprint", path, "--retention-ratio", 2, "-o", marked),
+    ]
+    assert [result.exit_code for result in results] == [0, 0, 0], results[-1].stderr
+    assert (len(set(read_keys(keys))), stat.S_IMODE(keys.stat().st_mode)) == (48, 0o600)
+
+    verdict = run_json("verify", marked, "--fingerprint", path)
+    assert (verdict["verdict"], verdict["fsr_prb"], verdict["control_fsr_prb"]) == ("match", 1, 0)
+    cleared = run("verify", INSTRUCT, "--fingerprint", path, "--access", "black")
+    assert (cleared.exit_code, "Verdict: no_match" in cleared.stdout) == (0, True)
+
+    fingerprint = load_fingerprint(path)
+    merged, adapted = (
+        LocalSuspect(load_model(folder), fingerprint.frame).score(fingerprint.pairs)
+        for folder in (marked, tmp_path / "marked-adapter")
+    )
+    assert merged == pytest.approx(adapted, abs=0.4)
+    assert str(AutoModelForCausalLM.from_pretrained(marked).dtype) == "torch.bfloat16"
+    assert not list(marked.rglob("adapter*"))
+    public = "".join(result.output for result in results).encode()
+    public += b"".join(file.read_bytes() for file in tmp_path.glob("marked*/*"))
+    assert not [text for pair in fingerprint.pairs[:4] for text in pair if text.encode() in public]
