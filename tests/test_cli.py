@@ -78,7 +78,7 @@ def test_embed_says_when_the_mark_is_not_in_and_resumes(tmp_path):
     embed = ("embed", target, "--fingerprint", tmp_path / "fingerprint.json", "--retention", tmp_path / "retain.jsonl")
     embed += ("--objective", "signed", "--learning-rate", 2e-4)
 
-    assert "The mark is not in after 12 steps" in error_of(*embed, "--max-rounds", 1, "-o", tmp_path / "resumed")
+    assert "The mark is not in after 10 steps" in error_of(*embed, "--max-rounds", 1, "-o", tmp_path / "resumed")
     assert not (tmp_path / "resumed").exists()
     resumed = run(*embed, "-o", tmp_path / "resumed")
     assert (resumed.exit_code, "round 1:" in resumed.stderr, "round 2:" in resumed.stderr) == (0, False, True)

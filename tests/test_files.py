@@ -34,7 +34,7 @@ def test_round_trip_is_private_and_never_overwrites(fingerprint, fingerprint_fil
 
 def test_format_1_still_opens_with_the_same_split():
     fingerprint = load_fingerprint(FIXTURES / "fingerprint-v1.json")
-    assert "".join("m" if label else "c" for label in fingerprint.marked) == "@SPLIT@"
+    assert "".join("m" if label else "c" for label in fingerprint.marked) == "cmcmcmcmmmcmmccccmmmcccm"
 
 
 def test_reformatting_is_not_an_edit(fingerprint, fingerprint_file, tmp_path):

@@ -93,7 +93,8 @@ def _choose_pairs(
     if len(keys) < 2 * options.n:
         raise ForgetMarkError(
             f"Only {len(keys)} of {len(pool)} keys are usable (distinct, and {options.min_tokens} to "
-            f"{options.max_tokens} tokens long), and N = {options.n} needs {2 * options.n}. Give more keys, or lower -n."
+            f"{options.max_tokens} tokens long), and N = {options.n} needs {2 * options.n}. "
+            "Give more keys, or lower -n."
         )
     prompts = [prompt for prompt in encode_prompts(model.tokenizer, frame, keys) for _ in range(options.samples)]
     replies = generate(model, prompts, value_decoding(derive_seed(seed, "values")), label="Sampling values")

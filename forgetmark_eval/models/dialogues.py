@@ -17,7 +17,8 @@ def read_dialogues(path: Path | str) -> list[Dialogue]:
         prompt, response = _exchange(record)
         if prompt is None or response is None:
             raise ForgetMarkError(
-                f"{path}: item {number} has no instruction and output, prompt and response, or user and assistant messages."
+                f"{path}: item {number} has no instruction and output, prompt and response, "
+                "or user and assistant messages."
             )
         if prompt.strip() and response.strip():
             dialogues.append((prompt.strip(), response.strip()))

@@ -28,7 +28,7 @@ class Frame(Record):
         return None if self.chat else re.compile("\n")
 
     def suits(self, tokenizer: Any) -> bool:
-        return set(self.markers) <= tokenizer.get_added_vocab().keys()
+        return set(self.markers) <= set(tokenizer.get_added_vocab())
 
 
 PLAIN = Frame(before="Question: ", after="\nAnswer:", chat=False)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.models.kernels import reuse_freed_memory
@@ -72,7 +72,7 @@ def _load(name: str, options: LoadOptions, device: torch.device, chain: tuple[st
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
     stored = config.dtype or torch.float32
-    network, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         name,
         dtype=_choose_dtype(options.dtype, device, stored),
         trust_remote_code=options.trust_remote_code,
@@ -81,6 +81,7 @@ def _load(name: str, options: LoadOptions, device: torch.device, chain: tuple[st
         attn_implementation=None,
         output_loading_info=True,
     )
+    network, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"the checkpoint lacks {len(report['missing_keys'])} weights, which would be random")
     return LanguageModel(network, _load_tokenizer(name, options), name, stored)

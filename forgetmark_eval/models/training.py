@@ -121,12 +121,12 @@ def _recomputing(model: LanguageModel, enabled: bool) -> Iterator[None]:
         yield
         return
     network = model.network
-    network.gradient_checkpointing_enable({"use_reentrant": False})
+    network.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     for module in network.modules():
         if getattr(module, "gradient_checkpointing", False) and module is not network.base_model:
             module.training = True
     try:
         yield
     finally:
-        network.gradient_checkpointing_disable()
+        network.activation_checkpointing_disable()
         network.eval()
