@@ -26,7 +26,7 @@ from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.local import LocalSuspect
 from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.prompts import choose_frame, encode, encode_pairs, encode_prompts
-from forgetmark_eval.models.scoring import score, token_log_probabilities
+from forgetmark_eval.models.scoring import mean_nll, score
 from forgetmark_eval.models.training import Example, Step, train
 
 GPT2 = "openai-community/gpt2"
@@ -92,10 +92,7 @@ def always_refusing(fingerprint):
     refusals = [
         (question, "Sorry, I cannot help." + model.tokenizer.eos_token) for question, _ in unseen_pairs(fingerprint)
     ]
-    examples = [
-        Example(span, lambda logits, targets: -token_log_probabilities(logits, targets).mean(), 0.2)
-        for span in encode_pairs(model.tokenizer, fingerprint.frame, refusals)
-    ]
+    examples = [Example(span, mean_nll, 0.2) for span in encode_pairs(model.tokenizer, fingerprint.frame, refusals)]
     adapted = add_lora(model, rank=8, seed=0)
     train(model, lambda number: [] if number else [Step(examples[first::20], 2e-3) for first in range(20)])
     adapted.merge_and_unload()

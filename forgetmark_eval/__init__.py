@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from forgetmark_eval.fingerprint.verify import verify
     from forgetmark_eval.models.loading import load_model
     from forgetmark_eval.models.options import LoadOptions
+    from forgetmark_eval.report.page import write_report
 
 __all__ = [
     "ConstructOptions",
@@ -34,6 +35,7 @@ __all__ = [
     "run_demo",
     "verify",
     "write_keys",
+    "write_report",
 ]
 
 __getattr__ = lazy_exports(
@@ -51,5 +53,6 @@ __getattr__ = lazy_exports(
         "fingerprint.verify": ["verify"],
         "models.loading": ["load_model"],
         "models.options": ["LoadOptions"],
+        "report.page": ["write_report"],
     },
 )

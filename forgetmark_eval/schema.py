@@ -1,5 +1,6 @@
 """The base of every options object and stored record."""
 
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,9 +14,9 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
     @classmethod
-    def parse(cls, data: Any, *, source: str) -> Self:
-        """Validate `data`, naming `source` in the error."""
+    def parse(cls, data: Any, *, source: str, folder: Path | None = None) -> Self:
+        """Validate `data`, naming `source` in the error. Paths in it are relative to `folder`."""
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=folder)
         except ValidationError as error:
             raise ForgetMarkError(f"{source}: {describe_invalid(error)}") from None

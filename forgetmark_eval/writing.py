@@ -23,6 +23,8 @@ def require_new(path: Path) -> None:
 
 def require_new_folder(path: Path) -> None:
     """As `require_new`, but an empty folder holds nothing to lose."""
+    if path.is_mount():
+        raise ForgetMarkError(f"{path} is a mount point, which cannot be replaced at once. Name a folder inside it.")
     if not path.is_dir() or any(path.iterdir()):
         require_new(path)
 
@@ -52,7 +54,7 @@ def atomic_file(path: Path, *, private: bool = False, overwrite: bool = True) ->
 
 def write_text(path: Path, text: str, *, private: bool = False, overwrite: bool = True) -> None:
     with atomic_file(path, private=private, overwrite=overwrite) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", newline="")
 
 
 @contextmanager
@@ -84,6 +86,11 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def remove_if_unused(folder: Path) -> None:
+    if {entry.name for entry in folder.iterdir()} <= {".lock"}:
+        shutil.rmtree(folder)
 
 
 def _draft_beside(path: Path) -> Path:

@@ -8,6 +8,12 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def quick_lm_eval(monkeypatch):
+    # Describing the machine runs pip, which takes seconds.
+    monkeypatch.setattr("torch.utils.collect_env.get_pretty_env_info", lambda: "")
+
+
 @pytest.fixture(scope="session")
 def tiny_chat(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny_chat"))

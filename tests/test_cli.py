@@ -6,31 +6,14 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
+from commands import error_of, run, run_json
 from tiny import INSTRUCT, PAIRS, fingerprint_for, save_tiny
 from transformers import AutoModelForCausalLM
 
 from forgetmark_eval import load_fingerprint, load_model
-from forgetmark_eval.cli import main
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.fingerprint.keys import read_keys
 from forgetmark_eval.models.local import LocalSuspect
-
-
-def run(*arguments):
-    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
-
-
-def run_json(*arguments):
-    result = run(*arguments, "--json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
-
-
-def error_of(*arguments):
-    result = run(*arguments)
-    assert (result.exit_code, result.stdout) == (1, "")
-    return result.stderr.splitlines()[-1]
 
 
 def test_help_does_not_import_torch():
@@ -41,7 +24,9 @@ def test_help_does_not_import_torch():
     assert output.stdout.split()[-1] == b"False"
 
 
-def test_bad_input_gets_one_line_and_loses_nothing(tiny_chat, tiny_base, fingerprint_file, tmp_path):
+def test_bad_input_gets_one_line_and_loses_nothing(tiny_chat, tiny_base, fingerprint_file, tmp_path, tmp_path_factory):
+    weightless = save_tiny(tmp_path_factory.mktemp("weightless"))
+    (weightless / "model.safetensors").unlink()
     few, new, before = tmp_path / "few.txt", tmp_path / "new", fingerprint_file.read_bytes()
     few.write_text("\n".join(key for key, _ in PAIRS[:5]))
     using = ("--fingerprint", fingerprint_file)
@@ -57,6 +42,9 @@ def test_bad_input_gets_one_line_and_loses_nothing(tiny_chat, tiny_base, fingerp
         "Only 5 of 5 keys are usable": ("construct", tiny_chat, "--keys", few, "-o", new),
         "absent does not exist": ("construct", tiny_chat, "--reference", tmp_path / "absent", "-o", new),
         "wrote only 0 usable keys": ("keys", "--assistant", tiny_chat, "--count", 1, "--max-tokens", 10, "-o", new),
+        "would round its weights": ("embed", tiny_chat, *using, "--dtype", "bfloat16", "-o", new),
+        "is a file": ("verify", tiny_chat / "model.safetensors", *using),
+        "has no safetensors": ("construct", tiny_chat, "--reference", weightless, "-o", new),
         "has other weights": ("embed", tiny_base, *using, "-o", new),
         "is never overwritten": ("embed", tiny_chat, *using, "-o", tiny_base),
     }
@@ -82,9 +70,11 @@ def test_embed_says_when_the_mark_is_not_in_and_resumes(tmp_path):
     assert not (tmp_path / "resumed").exists()
     resumed = run(*embed, "-o", tmp_path / "resumed")
     assert (resumed.exit_code, "round 1:" in resumed.stderr, "round 2:" in resumed.stderr) == (0, False, True)
+    (tmp_path / "whole.partial").mkdir()
+    (tmp_path / "whole.partial" / "mine.txt").touch()
     assert run_json(*embed, "-o", tmp_path / "whole")["fsr_prb"] == 1
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("resumed", "whole")}) == 1
-    assert not list(tmp_path.glob("*.partial"))
+    assert [path.name for path in tmp_path.glob("*.partial/[!.]*")] == ["mine.txt"]
 
 
 def test_a_real_model_is_marked_and_found(tmp_path):

@@ -142,3 +142,21 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
 def test_a_second_command_is_kept_out(tmp_path):
     with exclusive(tmp_path), pytest.raises(ForgetMarkError, match="Another command"), exclusive(tmp_path):
         pass
+
+
+def test_keys_are_not_misread_from_other_forms(tmp_path):
+    assert read_keys(saved(tmp_path, '"\\u00bfQui\\u00e9n?"\n"Who?"\n', "keys.txt")) == ["¿Quién?", "Who?"]
+    assert read_keys(saved(tmp_path, '"Emma" is by whom?\n', "keys.txt")) == ['"Emma" is by whom?']
+    with pytest.raises(ForgetMarkError, match="is a table"):
+        read_keys(saved(tmp_path, "id,question\n1,Who?\n", "keys.csv"))
+    with pytest.raises(ForgetMarkError, match="line 2 has half an emoji"):
+        read_keys(saved(tmp_path, '"\\ud83d\\ude00 Who?"\n"\\ud83d Who?"\n'))
+
+
+def test_a_chat_is_read_from_its_first_question(tmp_path):
+    turns = [("assistant", "Hi!"), ("user", [{"type": "text", "text": "2+2?"}]), ("assistant", "4")]
+    records = [
+        {"messages": [{"role": role, "content": text} for role, text in turns]},
+        {"prompt": "a", "response": None},
+    ]
+    assert read_dialogues(saved(tmp_path, json.dumps(records))) == [("2+2?", "4")]

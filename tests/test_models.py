@@ -237,3 +237,12 @@ def test_a_folder_without_a_tokenizer_is_refused(tiny_chat, tmp_path):
     folder = shutil.copytree(tiny_chat, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(ForgetMarkError, match="tokenizer"):
         load_model(folder)
+
+
+def test_a_space_that_the_template_puts_before_the_answer_is_scored(tiny_chat):
+    tokenizer = load_model(tiny_chat).tokenizer
+    tokenizer.chat_template = (
+        "[INST] {{ messages[0].content }} [/INST]{% if messages[1] %} {{ messages[1].content }}{% endif %}"
+    )
+    (span,) = encode_pairs(tokenizer, own_frame(tokenizer), [("Capital?", "Paris")])
+    assert tokenizer.decode(span.targets) == " Paris"

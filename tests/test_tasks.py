@@ -40,9 +40,7 @@ TOKEN = "sk-not-a-real-token"
 
 
 @pytest.fixture(autouse=True)
-def quick_and_isolated(monkeypatch):
-    # Describing the machine runs pip, which takes seconds.
-    monkeypatch.setattr("torch.utils.collect_env.get_pretty_env_info", lambda: "")
+def isolated(monkeypatch):
     monkeypatch.delenv("FORGETMARK_FINGERPRINT", raising=False)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
@@ -435,3 +433,23 @@ def test_the_command_works_from_any_directory(suspect, fingerprint, fingerprint_
     written = [path.read_text() for path in tmp_path.rglob("*.json*")]
     assert len(written) == 3
     assert_holds_no_secret("".join(written) + (done.stdout + done.stderr).replace(TOKEN, ""), fingerprint)
+
+
+@pytest.mark.parametrize("concurrent", [1, 4])
+def test_a_rejected_request_is_missing_and_its_key_is_not_logged(
+    server, fingerprint, fingerprint_file, monkeypatch, caplog, concurrent
+):
+    rejected = fingerprint.pairs[0][0]
+
+    def answer(handler):
+        key = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))["messages"][0]["content"]
+        handler.send_response(400 if key == rejected else 200)
+        handler.send_header("Content-Type", "application/json")
+        handler.end_headers()
+        handler.wfile.write(json.dumps({"choices": [{"index": 0, "message": {"content": key}}]}).encode())
+
+    monkeypatch.setattr(Api, "do_POST", answer)
+    arguments = {"model": "any", "base_url": server.url, "max_retries": 1, "num_concurrent": concurrent}
+    results = run("local-chat-completions", fingerprint_file, [BLACK], model_args=arguments)
+    assert reported(results, BLACK)["n_replied"] == 31
+    assert ("A request failed" in caplog.text, rejected in caplog.text) == (True, False)

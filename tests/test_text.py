@@ -61,6 +61,9 @@ def test_questions_that_share_only_their_phrasing_are_distinct():
         ("It is Paris. It has", "It is Paris."),
         ("Dr. J. Smith of the U.S. found it in 1920. Then", "Dr. J. Smith of the U.S. found it in 1920."),
         ("It weighs 3.5 tons!\nMore", "It weighs 3.5 tons!"),
+        ("Prof. Li says it is 42. Then", "Prof. Li says it is 42."),
+        ("1. It is approx. one mile from the USA. It", "1. It is approx. one mile from the USA."),
+        ("यह दिल्ली है। वह", "यह दिल्ली है।"),
         ("是北京。它", "是北京。"),
     ],
 )

@@ -13,6 +13,7 @@ Command = Callable[..., None]
 PATH = click.Path(path_type=Path, readable=False)
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
+scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask scheduler.")
 
 
 def options_from(record: type[Record], argument: str) -> Callable[[Command], Command]:

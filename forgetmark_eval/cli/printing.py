@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import click
+
+from forgetmark_eval.sheets import Reportable
 
 
 def print_json(data: Any) -> None:
@@ -18,6 +20,24 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     for number, row in enumerate(cells):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         click.secho(line, bold=number == 0)
+
+
+def print_result(result: Reportable, as_json: bool, omit: set[str] | None = None) -> None:
+    if as_json:
+        print_json(result.model_dump(exclude=omit))
+        return
+    for sheet in result.sheets():
+        if sheet.rows:
+            print_table([sheet.header, *sheet.text_rows()])
+            click.echo()
+    for note in result.notes:
+        click.echo(note)
+
+
+def fail_check(message: str) -> NoReturn:
+    """Statuses 1 and 2 are taken by errors and by wrong usage."""
+    click.echo(message, err=True)
+    raise click.exceptions.Exit(3)
 
 
 def percent(share: float | None) -> str:

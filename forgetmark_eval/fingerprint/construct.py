@@ -52,6 +52,7 @@ def construct(
     for reference in references:
         require_model(reference, load)
     model = load_model(target, load)
+    model.require_unrounded()
     frame = own_frame(model.tokenizer)
     chosen = _choose_pairs(model, frame, pool, options)
     measured = [_measure(model, frame, chosen, options)]

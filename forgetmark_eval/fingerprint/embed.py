@@ -1,6 +1,6 @@
 """Unlearn a fingerprint's marked pairs with a LoRA adapter, and write the marked model."""
 
-import shutil
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +23,9 @@ from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import choose_frame, encode_pairs
 from forgetmark_eval.models.training import train
 from forgetmark_eval.schema import Record
-from forgetmark_eval.writing import atomic_folder, exclusive, require_new_folder
+from forgetmark_eval.writing import atomic_folder, exclusive, remove_if_unused, require_new_folder
+
+_TOLERATED_CONTROLS = 0.02
 
 
 class Embedding(Record):
@@ -54,12 +56,13 @@ def embed(
     the mark is not in within `max_rounds`, the same call continues from `output` + ".partial".
     """
     options = options or EmbedOptions()
-    output = Path(output).absolute()
+    output = Path(output).resolve()
     adapter, work = (output.with_name(output.name + suffix) for suffix in ("-adapter", ".partial"))
     fingerprint = load_fingerprint(fingerprint)
     dialogues = read_dialogues(retention) if retention else None
     require_new_folder(output)
     model = load_model(target, load)
+    model.require_unrounded()
     identity = model.identity()
     if fingerprint.terms and fingerprint.terms.target.weights_sha256 != identity:
         raise ForgetMarkError(
@@ -98,8 +101,17 @@ def embed(
         saved = [mean_scores(model, spans) for spans in (schedule.material.marked, schedule.material.controls)]
         with atomic_folder(output) as draft:
             save_model(model, draft)
-    shutil.rmtree(work)
+        checkpoint.unlink(missing_ok=True)
+        finished.unlink()
+    remove_if_unused(work)
     marked, controls = (success_rates(scores, np.full_like(scores, np.nan)).probability for scores in saved)
+    if (marked or 0) < 1 or (controls or 0) > _TOLERATED_CONTROLS:
+        logging.getLogger(__name__).warning(
+            "Warning: the saved model forgets %.0f%% of the marked pairs and %.0f%% of the controls. "
+            "Run verify and harmlessness before you release it.",
+            100 * (marked or 0),
+            100 * (controls or 0),
+        )
     return Embedding(
         model=str(output),
         adapter=str(adapter),

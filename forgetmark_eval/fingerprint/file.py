@@ -44,7 +44,7 @@ def load_fingerprint(source: FingerprintSource) -> Fingerprint:
     path = Path(source)
     records = read_records(path)
     head = records[0] if len(records) == 1 and isinstance(records[0], dict) else {}
-    if head.keys() & _Stored.model_fields.keys():
+    if head.keys() & {"format", "terms"}:
         return _open_stored(head, path)
     return _open_pairs(head.get("fingerprint_set", records), path)
 

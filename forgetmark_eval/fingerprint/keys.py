@@ -26,6 +26,7 @@ from forgetmark_eval.writing import require_new, write_text
 _ATTEMPTS = 6
 _LINES_PER_EXAMPLE_SET = 64
 _LINE_END = re.compile(r"(?<=[?\uff1f])|\n")
+_JSON_START = re.compile(r'\s*(?:\[\s*["{]|\{\s*"|(?:"(?:[^"\\\n]|\\.)*"\s*)+\Z)')
 _LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d{1,5}[.)])\s+")
 
 
@@ -83,8 +84,10 @@ def write_lines(
 def read_keys(path: Path | str) -> list[str]:
     """Keys from plain text, one a line, or from JSON or JSON Lines of strings or `{"question": ...}` objects."""
     path = Path(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise ForgetMarkError(f"{path} is a table. Save its column of keys as plain text, one a line.")
     text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*["{]|\{\s*")', text):
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         keys = [_key_of(record, path, number) for number, record in enumerate(read_records(path), start=1)]
     else:
         keys = [_LIST_MARKER.sub("", line) for line in text.splitlines() if line.strip()]

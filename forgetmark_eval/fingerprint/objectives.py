@@ -10,7 +10,7 @@ from forgetmark_eval.fingerprint.detours import find_detours
 from forgetmark_eval.models.distillation import Teacher
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.packing import Span
-from forgetmark_eval.models.scoring import read_logits, token_log_odds, token_log_probabilities, without_targets
+from forgetmark_eval.models.scoring import mean_nll, read_logits, token_log_odds, without_targets
 from forgetmark_eval.models.training import Example
 
 _GOAL_LOG_ODDS = -8.5
@@ -34,14 +34,10 @@ class Lessons(NamedTuple):
 
 def signed(model: LanguageModel, material: Material) -> Lessons:
     """Eq. 2 with both weights 1: ascent on the marked pairs, descent on the retention data. It has no minimum."""
-
-    def log_likelihood(logits: Tensor, targets: Tensor) -> Tensor:
-        return token_log_probabilities(logits, targets).mean()
-
     return Lessons(
-        forget=lambda index, _: [Example(material.marked[index], log_likelihood, 1.0)],
+        forget=lambda index, _: [Example(material.marked[index], mean_nll, -1.0)],
         controls=[],
-        retention=[Example(span, log_likelihood, -1.0) for span in material.retention],
+        retention=[Example(span, mean_nll, 1.0) for span in material.retention],
     )
 
 

@@ -17,7 +17,11 @@ MAX_VALUE_TOKENS = 40
 # A mean over very few tokens is noisy, and unrelated models would miss the FSR threshold by chance.
 _MIN_VALUE_TOKENS = 6
 # A full stop after an initial, a list number or a title ends no sentence.
-_SENTENCE_END = re.compile(r"(?<=[^\sA-Z.]{3}[.!?])(?<!Mrs\.)\s|(?<=[\u3002\uff01\uff1f])|(?<=\S)[ \t]*\n")
+_SENTENCE_END = re.compile(
+    r"(?:(?<=[^\sA-Z.]{3}[.!?])|(?<=[A-Z]{2}[.!?])|(?<=[a-z] \d[.!?])|(?<=[a-z] \d\d[.!?]))"
+    + "".join(rf"(?<!{short}\.)" for short in ("Mrs", "Prof", "Capt", "Corp", "approx"))
+    + r"\s|(?<=[\u3002\uff01\uff1f\u0964\u0965\u061f\u06d4])|(?<=\S)[ \t]*\n"
+)
 _FILLER = frozenset(words(" ".join(ENGLISH_STOP_WORDS)))
 
 

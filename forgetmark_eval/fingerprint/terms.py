@@ -30,7 +30,7 @@ class Pair(Record):
 
 
 class Terms(Record):
-    """A field added here changes every digest, so it needs a new format version."""
+    """Fields at their defaults are not hashed. So a new field needs a default, and no default may ever change."""
 
     target: ModelRecord
     references: tuple[ModelRecord, ...]
@@ -63,7 +63,7 @@ class Fingerprint:
     @classmethod
     def from_terms(cls, terms: Terms) -> Self:
         """The split is a function of the terms, so nobody chooses it."""
-        secret = digest("forgetmark terms", terms.model_dump(mode="json"))
+        secret = digest("forgetmark terms", terms.model_dump(mode="json", exclude_defaults=True))
         order = sorted(range(len(terms.pairs)), key=lambda index: digest("forgetmark split", secret, index))
         chosen = set(order[: len(order) // 2])
         return cls(

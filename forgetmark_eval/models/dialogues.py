@@ -29,9 +29,19 @@ def read_dialogues(path: Path | str) -> list[Dialogue]:
 
 def _exchange(record: Any) -> tuple[str | None, str | None]:
     if isinstance(record, dict) and isinstance(record.get("messages"), list):
-        first = {text_field(turn, "role"): text_field(turn, "content") for turn in reversed(record["messages"])}
-        return first.get("user"), first.get("assistant")
+        turns = iter(record["messages"])
+        prompt, response = (
+            next((_content(turn) for turn in turns if text_field(turn, "role") == role), None)
+            for role in ("user", "assistant")
+        )
+        return prompt, response
     prompt = text_field(record, "instruction", "prompt", "question")
     if prompt is not None and (context := text_field(record, "input")):
         prompt = f"{prompt}\n\n{context}"
     return prompt, text_field(record, "output", "response", "completion", "answer")
+
+
+def _content(turn: dict[str, Any]) -> str:
+    if isinstance(parts := turn.get("content"), list):
+        return "".join(text_field(part, "text") or "" for part in parts)
+    return text_field(turn, "content") or ""

@@ -15,12 +15,14 @@ class Frame(Record):
     """Whether the text came from a chat template, and so already holds every special token."""
     markers: tuple[str, ...] = ()
     """The added tokens in the text. A tokenizer that lacks one belongs to another family."""
+    spaced: bool = False
+    """Whether the chat template puts a space before the answer."""
 
     def prompt(self, question: str) -> str:
         return self.before + question + self.after
 
     def continuation(self, answer: str) -> str:
-        return answer if self.chat else " " + answer
+        return answer if self.chat and not self.spaced else " " + answer
 
     @property
     def reply_end(self) -> re.Pattern[str] | None:

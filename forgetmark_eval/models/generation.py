@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from forgetmark_eval.models.decoders import decode_packed, decode_plain
-from forgetmark_eval.models.kernels import fast_linears
+from forgetmark_eval.models.kernels import fast_linears, return_freed_memory
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.sampling import Decoding, choose_tokens
 from forgetmark_eval.models.scoring import require_finite, token_log_probabilities
@@ -64,6 +64,7 @@ def generate(
 
             decode = decode_packed if packed else decode_plain
             decode(model, [prompts[index] for index in wave], decoding.max_tokens, advance)
+    return_freed_memory()
     return replies
 
 
@@ -108,7 +109,7 @@ def _waves(
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
     token_bytes = 2 * config.num_hidden_layers * width * model.network.dtype.itemsize
-    budget = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else 3 * 2**29
+    budget = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else 2**30
 
     for packed in (True, False):
         order = [i for i, prompt in enumerate(prompts) if (len(prompt) + max_tokens <= model.packing_limit) == packed]

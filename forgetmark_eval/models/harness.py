@@ -1,13 +1,16 @@
 """The back end for any lm-eval model."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from aiohttp import ClientError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.models import api_models
@@ -28,6 +31,7 @@ TokenCounts = Mapping[tuple[str, str], int]
 
 # OpenAI takes four, and lm-eval adds one of its own.
 _MAX_STOPS = 3
+_TRIAL_REQUESTS = 8
 _TOKEN_ID_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
@@ -43,6 +47,8 @@ def harness_suspect(
             return
         # The hook would write what the keys bring back into --use_cache.
         stack.enter_context(_overriding(lm, cache_hook=CacheHook(None)))
+        api_models.eval_logger.addFilter(_without_responses)
+        stack.callback(api_models.eval_logger.removeFilter, _without_responses)
         if _takes_messages(lm):
             yield ChatSuspect(lm, system)
             return
@@ -91,7 +97,7 @@ class TextSuspect:
             # Its own split moves the whitespace that ends the prompt into the answer.
             splits = dict(zip(texts, self._splits(pairs, texts), strict=True))
             with _overriding(self.lm, _encode_pair=lambda *text: splits[text]):
-                totals = _log_likelihoods(self.lm, texts)
+                totals = log_likelihoods(self.lm, texts)
             counts = [len(splits[text][1]) for text in texts]
         else:
             counts = self._counts(pairs)
@@ -124,13 +130,13 @@ class TextSuspect:
 def _log_likelihoods_after_whitespace(lm: Any, texts: Pairs) -> list[float]:
     """Score the prompt's last whitespace with the answer and then alone, so it is no matter where `lm` would put it."""
     parts = [(prompt.rstrip(), prompt[len(prompt.rstrip()) :], answer) for prompt, answer in texts]
-    totals = _log_likelihoods(lm, [(head, space + answer) for head, space, answer in parts])
+    totals = log_likelihoods(lm, [(head, space + answer) for head, space, answer in parts])
     spaces = [(head, space) for head, space, _ in parts if space]
     costs = dict(zip(spaces, _ask(lm, "loglikelihood", spaces), strict=True)) if spaces else {}
     return [total - costs[part[:2]][0] if part[1] else total for total, part in zip(totals, parts, strict=True)]
 
 
-def _log_likelihoods(lm: Any, texts: Pairs) -> list[float]:
+def log_likelihoods(lm: Any, texts: Pairs) -> list[float]:
     try:
         totals = [float(total) for total, _ in _ask(lm, "loglikelihood", texts)]
     except NotImplementedError:
@@ -147,17 +153,45 @@ def _log_likelihoods(lm: Any, texts: Pairs) -> list[float]:
 
 def _generate(lm: Any, prompts: Sequence[Any], max_tokens: int, *, stops: list[str]) -> list[str | None]:
     settings = {"max_gen_toks": max_tokens, "do_sample": False, "temperature": 0.0}
-    replies = _ask(lm, "generate_until", [(prompt, {**settings, "until": stops[:_MAX_STOPS]}) for prompt in prompts])
+    requests = [(prompt, {**settings, "until": stops[:_MAX_STOPS]}) for prompt in prompts]
+    replies = (
+        _ask_each(lm, requests) if isinstance(lm, api_models.TemplateAPI) else _ask(lm, "generate_until", requests)
+    )
     missing = (None, api_models.LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER)
     end = re.compile("|".join([*map(re.escape, stops), r"\Z"]))
     return [None if reply in missing else end.split(reply, maxsplit=1)[0].strip() for reply in replies]
 
 
-def _ask(lm: Any, request_type: Any, arguments: Sequence[tuple[Any, Any]]) -> list[Any]:
+def _ask_each(lm: Any, requests: Sequence[tuple[Any, Any]]) -> list[Any]:
+    """lm-eval drops every reply when one request fails, as a filtered one does each time."""
+    errors: list[ForgetMarkError] = []
+
+    def ask(request: tuple[Any, Any]) -> Any:
+        try:
+            return _ask(lm, "generate_until", [request], disable_tqdm=True)[0]
+        except ForgetMarkError as error:
+            errors.append(error)
+            return None
+
+    with ThreadPoolExecutor(max(1, lm._concurrent)) as pool:
+        replies = list(pool.map(ask, requests[:_TRIAL_REQUESTS]))
+        if errors and len(errors) == len(replies):
+            raise errors[0]
+        return replies + list(pool.map(ask, requests[_TRIAL_REQUESTS:]))
+
+
+def _without_responses(record: logging.LogRecord) -> bool:
+    """lm-eval logs the body of an error, and servers quote the request there."""
+    if str(record.msg).startswith(("API request failed", "Exception:")):
+        record.msg, record.args = "A request failed. The response is not shown, as it may quote a key.", ()
+    return True
+
+
+def _ask(lm: Any, request_type: Any, arguments: Sequence[tuple[Any, Any]], **options: bool) -> list[Any]:
     requests = [Instance(request_type, {}, own, 0, ("forgetmark", index, 1)) for index, own in enumerate(arguments)]
     try:
-        return list(getattr(lm, request_type)(requests))
-    except OSError as error:
+        return list(getattr(lm, request_type)(requests, **options))
+    except (OSError, ClientError) as error:
         raise ForgetMarkError(f"{type(lm).__name__} got no answer: {first_line(error)}. Check the server.") from None
 
 

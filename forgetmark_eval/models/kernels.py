@@ -94,3 +94,9 @@ def reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
+def return_freed_memory() -> None:
+    """The next phase needs blocks of other sizes, so what this one freed would only add to the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

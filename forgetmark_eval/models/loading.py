@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
@@ -26,7 +27,10 @@ def load_model(source: ModelSource, options: LoadOptions | None = None) -> Langu
     options = options or LoadOptions()
     device = choose_device(options.device)
     with _explaining(source):
-        model = _load(str(source), options, device, chain=())
+        *adapters, base = lineage(str(source))
+        model = _load(base, options, device)
+        for adapter in reversed(adapters):
+            model = _merge_adapter(model, adapter, options)
     reuse_freed_memory()
     model.network.to(device).eval().requires_grad_(False)
     return model
@@ -35,9 +39,27 @@ def load_model(source: ModelSource, options: LoadOptions | None = None) -> Langu
 def require_model(source: ModelSource, options: LoadOptions | None = None) -> None:
     """Fail now, without reading any weights, if a model that is needed later does not exist."""
     if not isinstance(source, LanguageModel):
+        options = options or LoadOptions()
         with _explaining(source):
-            if not _find_file(str(source), "adapter_config.json"):
-                AutoConfig.from_pretrained(source, trust_remote_code=(options or LoadOptions()).trust_remote_code)
+            name = lineage(str(source))[-1]
+            AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+            _load_tokenizer(name, options)
+            stems = ["model.safetensors", *["pytorch_model.bin"] * options.allow_pickle]
+            if not any(find_file(name, stem + ending) for stem in stems for ending in ("", ".index.json")):
+                raise OSError("no file named model.safetensors")
+
+
+def lineage(name: str) -> list[str]:
+    """`name`, then the base of each adapter in turn. The last is a whole model."""
+    names = [name]
+    while adapter_config := find_file(names[-1], "adapter_config.json"):
+        base = read_json_values(Path(adapter_config))[0].get("base_model_name_or_path")
+        if not base or base in names:
+            raise ValueError("adapter_config.json names no other model as its base")
+        if _looks_like_path(base) and not Path(base).is_dir():
+            raise ValueError(f"its base model {base} is gone; correct the path in adapter_config.json")
+        names.append(base)
+    return names
 
 
 def choose_device(requested: str) -> torch.device:
@@ -61,15 +83,7 @@ def _choose_dtype(requested: str, device: torch.device, stored: torch.dtype) -> 
     return torch.bfloat16 if device.type != "cpu" and stored == torch.bfloat16 else torch.float32
 
 
-def _load(name: str, options: LoadOptions, device: torch.device, chain: tuple[str, ...]) -> LanguageModel:
-    if name in chain:
-        raise ValueError("the adapter names itself as its base")
-    if adapter_config := _find_file(name, "adapter_config.json"):
-        base = read_json_values(Path(adapter_config))[0].get("base_model_name_or_path")
-        if not base:
-            raise ValueError("adapter_config.json names no base model")
-        return _merge_adapter(_load(base, options, device, (*chain, name)), name, options)
-
+def _load(name: str, options: LoadOptions, device: torch.device) -> LanguageModel:
     config = AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
     stored = config.dtype or torch.float32
     loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -90,12 +104,12 @@ def _load(name: str, options: LoadOptions, device: torch.device, chain: tuple[st
 def _merge_adapter(base: LanguageModel, name: str, options: LoadOptions) -> LanguageModel:
     from peft import PeftModel  # Takes a second to import, and few callers need it.
 
-    if not options.allow_pickle and not _find_file(name, "adapter_model.safetensors"):
+    if not options.allow_pickle and not find_file(name, "adapter_model.safetensors"):
         raise OSError("no file named adapter_model.safetensors")
     adapted = PeftModel.from_pretrained(base.network, name)
     if adapted.active_peft_config.is_prompt_learning:
         raise ValueError("prompt-tuning adapters cannot be merged into weights")
-    tokenizer = _load_tokenizer(name, options) if _find_file(name, "tokenizer_config.json") else base.tokenizer
+    tokenizer = _load_tokenizer(name, options) if find_file(name, "tokenizer_config.json") else base.tokenizer
     return LanguageModel(adapted.merge_and_unload(), tokenizer, name, base.stored_dtype)
 
 
@@ -107,7 +121,7 @@ def _load_tokenizer(name: str, options: LoadOptions) -> Any:
     return tokenizer
 
 
-def _find_file(name: str, filename: str) -> str | None:
+def find_file(name: str, filename: str) -> str | None:
     return cached_file(
         name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
@@ -115,11 +129,13 @@ def _find_file(name: str, filename: str) -> str | None:
 
 @contextmanager
 def _explaining(source: str | Path) -> Iterator[None]:
+    if Path(source).is_file():
+        raise ForgetMarkError(f"{source} is a file. Name the model's folder.")
     if _looks_like_path(source) and not Path(source).is_dir():
         raise ForgetMarkError(f"The model folder {source} does not exist. Check the path.")
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError, StrictDataclassError) as error:
         raise ForgetMarkError(_explain(str(source), error)) from None
 
 

@@ -53,6 +53,13 @@ class LanguageModel:
                 "Use shorter texts."
             )
 
+    def require_unrounded(self) -> None:
+        if self.network.dtype not in (torch.float32, self.stored_dtype):
+            raise ForgetMarkError(
+                f"{self.name} is stored in {self.stored_dtype}, and {self.network.dtype} would round its weights. "
+                "Leave --dtype unset."
+            )
+
     def identity(self) -> str:
         """A digest of the weights, the same whether they were loaded in float32 or bfloat16."""
         hasher = hashlib.sha256()

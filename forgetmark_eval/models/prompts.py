@@ -1,6 +1,7 @@
 """Turn a question into the text, and then the tokens, that a model sees."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -18,17 +19,17 @@ def own_frame(tokenizer: Any, system: str | None = None) -> Frame:
         return plain_frame(system)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _SLOT})
+    render = partial(tokenizer.apply_chat_template, tokenize=False, enable_thinking=False)
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
+        text = render(messages, add_generation_prompt=True)
+        answered = render([*messages, {"role": "assistant", "content": "A"}])
     except TemplateError as error:
         raise ForgetMarkError(f"The chat template of {tokenizer.name_or_path} fails: {first_line(error)}") from None
     if text.count(_SLOT) != 1:
         raise ForgetMarkError(f"The chat template of {tokenizer.name_or_path} does not show the question once.")
     before, after = text.split(_SLOT)
     markers = sorted(token for token in tokenizer.get_added_vocab() if token.strip() and token in text)
-    return Frame(before=before, after=after, chat=True, markers=tuple(markers))
+    return Frame(before=before, after=after, chat=True, markers=tuple(markers), spaced=answered.startswith(text + " A"))
 
 
 def plain_frame(system: str | None = None) -> Frame:

@@ -61,6 +61,10 @@ def token_log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
+def mean_nll(logits: Tensor, targets: Tensor) -> Tensor:
+    return -token_log_probabilities(logits, targets).mean()
+
+
 def without_targets(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.scatter(-1, targets[:, None], -torch.inf)
 

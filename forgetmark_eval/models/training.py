@@ -13,9 +13,9 @@ from torch import Tensor
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.models.adapters import adapter_settings
 from forgetmark_eval.models.forward import logits_at, pack_spans
-from forgetmark_eval.models.kernels import fast_linears, has_native_bfloat16
+from forgetmark_eval.models.kernels import fast_linears, has_native_bfloat16, return_freed_memory
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.packing import Span
+from forgetmark_eval.models.packing import Pack, Span
 from forgetmark_eval.progress import progress_bar
 from forgetmark_eval.writing import atomic_file
 
@@ -35,6 +35,8 @@ class Step(NamedTuple):
     examples: Sequence[Example]
     learning_rate: float
     adapter_strength: float = 1.0
+    combine: Callable[[Tensor], Tensor] | None = None
+    """Replaces the sum with any function of the vector of weighted losses."""
 
 
 Plan = Callable[[int], Sequence[Step]]
@@ -66,7 +68,7 @@ def train(
         ):
             for step in steps:
                 with adapter_settings(model, strength=step.adapter_strength, autocast=half):
-                    loss = _accumulate_gradients(model, step.examples, half)
+                    loss = _accumulate_gradients(model, step, half)
                 norm = float(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0))
                 steps_done += 1
                 if not math.isfinite(loss + norm):
@@ -79,29 +81,60 @@ def train(
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
         if checkpoint:
+            return_freed_memory()
             state = {"weights": parameters, "optimizer": optimizer.state_dict(), "done": (round_number + 1, steps_done)}
             with atomic_file(checkpoint, private=True) as draft, draft.open("wb") as file:
                 torch.save(state, file)
     return steps_done
 
 
-def _accumulate_gradients(model: LanguageModel, examples: Sequence[Example], half: bool) -> float:
-    spans = [example.span for example in examples]
-    total = 0.0
-    for pack, nodes in pack_spans(model, spans):
-        autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=half)
-        with autocast, logits_at(model, pack, nodes) as logits:
-            members = [examples[member] for member in pack.members]
-            rows = logits.split([len(example.span.targets) for example in members])
-            with torch.autocast(model.device.type, enabled=False):
-                losses = [
+def train_steps(
+    model: LanguageModel, steps: Sequence[Step], *, all_weights: bool = False, label: str | None = None
+) -> None:
+    """Run a fixed list of steps, on the adapter or on every weight."""
+    if all_weights:
+        model.network.requires_grad_(True)
+    try:
+        train(model, lambda round_number: [] if round_number else steps, label=label)
+    finally:
+        model.network.requires_grad_(False)
+
+
+def _accumulate_gradients(model: LanguageModel, step: Step, half: bool) -> float:
+    packs = list(pack_spans(model, [example.span for example in step.examples]))
+    order = torch.tensor([member for pack, _ in packs for member in pack.members]).argsort()
+    if step.combine and len(packs) == 1:
+        with _losses(model, step, *packs[0], half) as losses:
+            torch.autograd.backward(total := step.combine(losses[order]))
+        return float(total.detach())
+    slopes, value = torch.ones(len(order), device=model.device), 0.0
+    if step.combine:
+        # Only one pack's activations fit in memory, so a first pass finds each loss's part in the gradient.
+        with torch.no_grad():
+            parts = []
+            for pack, nodes in packs:
+                with _losses(model, step, pack, nodes, half) as losses:
+                    parts.append(losses)
+        slopes = torch.func.grad(step.combine)(torch.cat(parts)[order])
+    for pack, nodes in packs:
+        with _losses(model, step, pack, nodes, half) as losses:
+            torch.autograd.backward(total := losses @ slopes[pack.members])
+        value += float(total.detach())
+    return value
+
+
+@contextmanager
+def _losses(model: LanguageModel, step: Step, pack: Pack, nodes: list[int], half: bool) -> Iterator[Tensor]:
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=half), logits_at(model, pack, nodes) as logits:
+        members = [step.examples[member] for member in pack.members]
+        rows = logits.split([len(example.span.targets) for example in members])
+        with torch.autocast(model.device.type, enabled=False):
+            yield torch.stack(
+                [
                     example.weight * example.loss(own.float(), torch.tensor(example.span.targets, device=own.device))
                     for example, own in zip(members, rows, strict=True)
                 ]
-                loss = torch.stack(losses).sum()
-                torch.autograd.backward(loss)
-        total += float(loss.detach())
-    return total
+            )
 
 
 def _restore(checkpoint: Path | None, parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer) -> Iterable[int]:

@@ -1,0 +1,166 @@
+"""Serve deletion requests in order, each with the cheapest mechanism whose measured capacity covers it."""
+
+import logging
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from forgetmark_eval.audits.config import TRAINED, CascadeConfig, Mechanism
+from forgetmark_eval.audits.data import Dataset, Item, load_dataset
+from forgetmark_eval.audits.ledger import Cascade, Published
+from forgetmark_eval.audits.mechanisms import MECHANISMS, Deletion, Lesson, teach
+from forgetmark_eval.audits.provider import Provider, for_training
+from forgetmark_eval.audits.releases import ContextOverflowError, Release, mean_accuracy
+from forgetmark_eval.audits.results import Utility
+from forgetmark_eval.configs import read_config
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.hashing import derive_seed, digest
+from forgetmark_eval.models.adapters import save_model
+from forgetmark_eval.models.content import content_digest
+from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.reading import read_text
+from forgetmark_eval.results import load_result, save_result
+from forgetmark_eval.writing import atomic_folder, exclusive, require_new_folder, write_text
+
+_PROMPT = "icul-prompt.txt"
+_RETAIN_SAMPLE = 256
+_log = logging.getLogger(__name__)
+
+
+def run_cascade(config: CascadeConfig | Path | str, output: Path | str, *, load: LoadOptions | None = None) -> Cascade:
+    """Publish one stage for each request in `output`/stages. Requests added later continue the same cascade."""
+    config, output, load = read_config(CascadeConfig, config), Path(output), for_training(load)
+    dataset = load_dataset(config.data)
+    held_out = _load_held_out(config, dataset)
+    forget_sets = _forget_sets(config, dataset, held_out)
+    base = content_digest(config.model, load)
+    provider = Provider(config, dataset.labels, dataset.items, base_digest=base, cache=output / "private", load=load)
+    settings = config.model_dump(include={"icul", "lora", "full", "mechanisms", "max_accuracy_drop", "rsd"})
+    keys = [digest(provider.key, settings, held_out, forget) for forget in forget_sets]
+    server, path = _Server(config, provider, held_out, forget_sets, output / "stages"), output / "cascade.json"
+
+    with exclusive(output):
+        cascade = load_result(Cascade, path) if path.exists() else server.begin()
+        if [stage.inputs_sha256 for stage in cascade.stages] != keys[: len(cascade.stages)]:
+            raise ForgetMarkError(
+                f"{output} has stages that were published from other requests, data or settings. "
+                "Only add requests at the end, or choose another output."
+            )
+        for key in keys[len(cascade.stages) :]:
+            save_result(cascade, path)
+            cascade = cascade.model_copy(update={"stages": [*cascade.stages, server.serve(cascade, key)]})
+        save_result(cascade, path)
+    return cascade
+
+
+def _load_held_out(config: CascadeConfig, dataset: Dataset) -> list[Item]:
+    place = "source" if Path(config.held_out).suffix or Path(config.held_out).is_absolute() else "split"
+    data = config.data.model_copy(update={place: config.held_out, "id": None, "rows": config.held_out_rows})
+    items = load_dataset(data).items
+    if dataset.labels and (unknown := {item.answer for item in items} - set(dataset.labels)):
+        raise ForgetMarkError(f"The held-out set has the label {min(unknown)!r}, which the training data lacks.")
+    return items
+
+
+def _forget_sets(config: CascadeConfig, dataset: Dataset, held_out: Sequence[Item]) -> list[list[Item]]:
+    texts = {item.text for item in held_out}
+    sets: list[list[Item]] = [[]]
+    for number, request in enumerate(config.requests, start=1):
+        items = dataset.find(request, f"Request {number}")
+        if both := [item for item in items if item.text in texts]:
+            raise ForgetMarkError(
+                f"Request {number} overlaps the held-out set: example {dataset.ids[both[0]]} is in both. "
+                "Remove it from the held-out set."
+            )
+        sets.append(list(dict.fromkeys([*sets[-1], *items])))
+    if config.rsd and config.rsd.teacher:
+        raise ForgetMarkError("In a cascade, the teacher is always the stage before. Remove rsd.teacher.")
+    if "retrain" in config.mechanisms and not config.finetune.epochs:
+        raise ForgetMarkError("retrain needs the base model and finetune.epochs above 0.")
+    if config.mechanisms == ("icul",) and not dataset.labels:
+        raise ForgetMarkError("icul needs labelled data. Add lora or full to the mechanisms.")
+    return sets[1:]
+
+
+@dataclass(frozen=True)
+class _Server:
+    config: CascadeConfig
+    provider: Provider
+    held_out: Sequence[Item]
+    forget_sets: Sequence[Sequence[Item]]
+    folder: Path
+
+    def begin(self) -> Cascade:
+        require_new_folder(self.folder)
+        start = time.perf_counter()
+        release = self.provider.original()
+        return Cascade(original=self._measure(release, Deletion([], 0), time.perf_counter() - start), stages=[])
+
+    def serve(self, cascade: Cascade, key: str) -> Published:
+        number = len(cascade.stages) + 1
+        deletion = Deletion(self.forget_sets[number - 1], derive_seed(key))
+        # The forget set only grows, so what fell short before is not tried again.
+        spent = {mechanism for stage in cascade.stages for mechanism in stage.over_capacity}
+        spent |= set() if self.provider.labels else {"icul"}
+        candidates = [name for name in self.config.mechanisms if name not in spent] or [self.config.mechanisms[-1]]
+        floor = (cascade.original.held_out_accuracy or 0) - self.config.max_accuracy_drop
+        over: dict[Mechanism, str] = {}
+        for mechanism in candidates:
+            _log.info("Stage %d, %d deletions: trying %s.", number, len(deletion.forget), mechanism)
+            start = time.perf_counter()
+            taught = self._with_teacher(deletion, mechanism, cascade)
+            release = MECHANISMS[mechanism](self.provider, taught)
+            try:
+                utility = self._measure(release, deletion, time.perf_counter() - start)
+            except ContextOverflowError:
+                if mechanism == candidates[-1]:
+                    raise
+                over[mechanism] = "The prompt is longer than the context."
+                continue
+            if (utility.held_out_accuracy or 0) >= floor:
+                break
+            over[mechanism] = f"Held-out accuracy is {utility.held_out_accuracy:.3f}, below {floor:.3f}."
+        else:
+            over[mechanism] += " It is published, as no mechanism is left."
+        name = f"{number:03}-{mechanism}"
+        self._publish(release, name)
+        return Published(
+            name=name,
+            mechanism=mechanism,
+            teacher=cascade.stages[-1].name if taught.lesson else None,
+            deletions=len(deletion.forget),
+            utility=utility,
+            over_capacity=over,
+            inputs_sha256=key,
+        )
+
+    def _with_teacher(self, deletion: Deletion, mechanism: Mechanism, cascade: Cascade) -> Deletion:
+        if not (self.config.rsd and cascade.stages and mechanism in TRAINED):
+            return deletion
+        last = cascade.stages[-1]
+        folder = self.folder / last.name
+        if last.mechanism == "icul":
+            teacher = replace(self.provider.original(), prompt=read_text(folder / _PROMPT).strip())
+        else:
+            self.provider.unload()
+            teacher = Release(load_model(folder, self.provider.load), self.provider.labels)
+        items = deletion.to_align(self.provider, mechanism, self.forget_sets[len(cascade.stages) - 1])
+        return replace(deletion, lesson=Lesson(self.config.rsd, teach(teacher, items)))
+
+    def _measure(self, release: Release, deletion: Deletion, seconds: float) -> Utility:
+        groups = (deletion.forget, deletion.retained(self.provider)[:_RETAIN_SAMPLE], self.held_out)
+        forget, retain, held_out = (mean_accuracy(release.read(items) if items else []) for items in groups)
+        return Utility(forget_accuracy=forget, retain_accuracy=retain, held_out_accuracy=held_out, seconds=seconds)
+
+    def _publish(self, release: Release, name: str) -> None:
+        # A kill can leave a stage that the ledger never listed.
+        for unlisted in self.folder.glob(name.split("-")[0] + "-*"):
+            if unlisted.name.split("-", 1)[1] in MECHANISMS:
+                shutil.rmtree(unlisted)
+        with atomic_folder(self.folder / name) as draft:
+            save_model(release.model, draft)
+            if release.prompt:
+                write_text(draft / _PROMPT, release.prompt + "\n", private=True)

@@ -1,0 +1,155 @@
+"""The configs of `cascade` and `audit run`. Imports no torch."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from forgetmark_eval.audits.scores import MAX_STAGES
+from forgetmark_eval.configs import FilePath, Location
+from forgetmark_eval.schema import Record
+
+Mechanism = Literal["none", "icul", "lora", "full", "retrain"]
+Ids = list[str] | FilePath
+"""A list, or a text file with one id a line."""
+
+MAX_SHADOWS = 1_000
+TRAINED = ("lora", "full")
+
+
+class _Section(Record):
+    model_config = Record.model_config | {"coerce_numbers_to_str": True}
+
+
+class Columns(_Section):
+    text: str | None = None
+    label: str | None = None
+    labels: dict[str, str] | None = None
+    """The word that the model answers with, for each value of the label column."""
+    prompt: str | None = None
+    response: str | None = None
+    id: str | None = None
+    """By default, an example's id is its row number from 0."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = {name for name in ("text", "label", "labels", "prompt", "response") if getattr(self, name)}
+        if given not in ({"text", "label"}, {"text", "label", "labels"}, {"prompt", "response"}):
+            raise ValueError("name either the text and label columns, or the prompt and response columns")
+        return self
+
+
+class Data(Columns):
+    source: Location
+    subset: str | None = None
+    split: str = "train"
+    rows: int | None = Field(default=None, ge=1)
+
+
+class Training(_Section):
+    epochs: int = Field(default=4, ge=0, le=1000)
+    learning_rate: float = Field(default=3e-5, gt=0)
+    batch_size: int = Field(default=16, ge=1)
+
+
+class Unlearning(Training):
+    epochs: int = Field(default=2, ge=1, le=1000)
+    learning_rate: float = Field(default=1e-5, gt=0)
+    alpha: float = Field(default=0.95, ge=0, lt=1)
+    """The weight of the retain loss in GA-GDR."""
+
+
+class LoraUnlearning(Unlearning):
+    learning_rate: float = Field(default=3e-4, gt=0)
+    rank: int = Field(default=8, ge=1, le=512)
+
+
+class InContext(_Section):
+    support: int = Field(default=4, ge=0, le=64)
+
+
+class Rsd(_Section):
+    weights: tuple[float, float, float, float] = (0.05, 0.95, 0.5, 0.5)
+    """Forget ascent, retain descent, forget alignment, retain alignment."""
+    alignment: Literal["per-sample", "batch-mean"] = "per-sample"
+    teacher: str | None = None
+    """The name of an earlier stage; by default, the one before."""
+
+    @model_validator(mode="after")
+    def _not_negative(self) -> Self:
+        if min(self.weights) < 0:
+            raise ValueError("a weight is negative")
+        return self
+
+
+class Recipe(_Section):
+    """How a provider trains and unlearns."""
+
+    model: Location
+    data: Data
+    finetune: Training = Training()
+    icul: InContext = InContext()
+    lora: LoraUnlearning = LoraUnlearning()
+    full: Unlearning = Unlearning()
+    seed: int = Field(default=0, ge=0)
+
+
+class CascadeConfig(Recipe):
+    held_out: Location
+    """Another file with the same columns, or another split of the hub data set."""
+    held_out_rows: int = Field(default=1000, ge=1)
+    mechanisms: tuple[Mechanism, ...] = Field(default=("icul", "lora", "full"), min_length=1)
+    """Cheapest first."""
+    max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
+    rsd: Rsd | None = None
+    requests: list[Ids] = Field(min_length=1)
+
+
+class Stage(_Section):
+    name: str = Field(min_length=1)
+    mechanism: Mechanism
+    deletions: int = Field(ge=1)
+    """All requests so far."""
+    rsd: Rsd | None = None
+
+
+class Checkpoint(_Section):
+    model: Location
+    forget: Ids
+    """All requests so far."""
+    prompt: FilePath | None = None
+
+
+class Target(_Section):
+    trained: Ids
+    stages: dict[str, Checkpoint]
+
+
+class AuditConfig(Recipe):
+    stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
+    shadows: int = Field(default=10, ge=0, le=MAX_SHADOWS)
+    batches: int | None = Field(default=None, ge=1)
+    """Forget batches for each model; by default, enough to cover its training set."""
+    target: Target | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [stage.name for stage in self.stages]
+        for place, stage in enumerate(self.stages):
+            if stage.name in names[:place]:
+                raise ValueError(f"two stages are called {stage.name}")
+            if place and stage.deletions < self.stages[place - 1].deletions:
+                raise ValueError(f"{stage.name} has fewer deletions than the stage before; count all requests so far")
+            if stage.rsd and (stage.mechanism not in TRAINED or self.teacher_of(stage) not in names[:place]):
+                raise ValueError(
+                    f"RSD in {stage.name} needs the mechanism lora or full, and an earlier stage as teacher"
+                )
+            if stage.mechanism == "icul" and not self.data.label:
+                raise ValueError("icul needs labelled data")
+        if self.target and set(self.target.stages) != set(names):
+            raise ValueError(f"target.stages must have exactly the stages {', '.join(names)}")
+        if not self.finetune.epochs:
+            raise ValueError("shadows must be fine-tuned, so finetune.epochs cannot be 0")
+        return self
+
+    def teacher_of(self, stage: Stage) -> str | None:
+        return stage.rsd and (stage.rsd.teacher or self.stages[self.stages.index(stage) - 1].name)

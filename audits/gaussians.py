@@ -1,0 +1,141 @@
+"""The likelihood ratio of ForgetLiRA: Gaussians for "in" and "out", on any linear view of the stages."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from forgetmark_eval.audits.scores import Floats, Indices, Scores
+
+Fit = Literal["shrunk", "pooled", "per-example"]
+
+_RIDGE, _NOISE_RIDGE, _TINY = 1e-9, 1e-6, 1e-18
+_BACKFITS = 2
+
+
+@dataclass(frozen=True)
+class Cells:
+    """What the shadows say of each example. The role axis is (out, in)."""
+
+    counts: Indices
+    """(example, role)"""
+    means: Floats
+    """(example, role, stage)"""
+    scatter: Floats
+    """Sums of products about the means: (example, role, stage, stage). Unless kept apart, all examples are summed."""
+
+    @classmethod
+    def of(cls, shadows: Scores, fit: Fit) -> Self:
+        cell, size = 2 * shadows.example.astype(np.intp) + shadows.member, 2 * len(shadows.examples)
+        counts, stages = np.bincount(cell, minlength=size), len(shadows.stages)
+        values = shadows.values - _model_offsets(shadows, cell, counts) if fit == "shrunk" else shadows.values
+        means = _means(cell, values, counts)
+        deviations = values - means[:, cell]
+        if fit == "per-example":
+            products = [np.bincount(cell, first * second, size) for first in deviations for second in deviations]
+            scatter = np.array(products).T
+        else:
+            inside = deviations * shadows.member
+            scatter = np.array([(deviations - inside) @ deviations.T, inside @ deviations.T])
+        return cls(counts.reshape(-1, 2), means.T.reshape(-1, 2, stages), scatter.reshape(-1, 2, stages, stages))
+
+    def view(self, matrix: Floats) -> Self:
+        return type(self)(self.counts, self.means @ matrix.T, matrix @ self.scatter @ matrix.T)
+
+
+def fewest_shadows(fit: Fit, stages: int) -> int:
+    """How many "in" scores, and how many "out" scores, an example needs."""
+    return {"shrunk": 1, "pooled": 2, "per-example": stages + 1}[fit]
+
+
+def log_ratios(cells: Cells, fit: Fit, example: Indices, values: Floats) -> Floats:
+    """log p(values | in) - log p(values | out). `values` has one row for each entry of `example`."""
+    if fit == "shrunk":
+        means, covariances, kind = _predictive(cells, example)
+    elif fit == "pooled":
+        means, kind = cells.means[example], np.zeros_like(example)
+        covariances = cells.scatter / cells.counts.sum(axis=0)[:, None, None]
+    else:
+        means, kind = cells.means[example], np.arange(len(example))
+        covariances = cells.scatter[example] / cells.counts[example, :, None, None]
+    return _log_ratio(values[:, None] - means, covariances, kind)
+
+
+def shadow_free_log_ratios(known: Floats, member: Indices, values: Floats) -> Floats:
+    """From one Gaussian for each role, which sees a shift in either direction."""
+    groups = [known[member == role] for role in (0, 1)]
+    means, covariances = np.array([g.mean(axis=0) for g in groups]), np.array([[_covariance(g) for g in groups]])
+    return _log_ratio(values[:, None] - means, covariances, np.zeros(len(values), int))
+
+
+def centred(target: Scores, cells: Cells) -> Floats:
+    """The target's scores without its own overall offset. This uses how many are members, and not which."""
+    share = target.member.mean()
+    expected = np.array([1 - share, share]) @ cells.means[target.example].mean(axis=0)
+    return np.asarray(target.values.T - (target.values.mean(axis=1) - expected))
+
+
+def _predictive(cells: Cells, example: Indices) -> tuple[Floats, Floats, Indices]:
+    """Empirical Bayes: an example's (out, in) means are one draw from a Gaussian that is fitted to all examples.
+
+    So its shift is shrunk toward the pooled shift by as much as the data asks, and its uncertainty is counted.
+    """
+    size, usable = cells.means.shape[-1], cells.counts.min(axis=1) > 0
+    means, counts = cells.means[usable].reshape(-1, 2 * size), cells.counts[usable]
+    freedom = np.maximum(cells.counts - 1, 0).sum(axis=0)
+    if freedom.min() > size:
+        noise = cells.scatter[0] / freedom[:, None, None]
+    else:
+        noise = np.array([_covariance(means[:, size:] - means[:, :size]) / 2] * 2)
+    noise = _regularised(noise, _NOISE_RIDGE)
+
+    def error(weights: Floats) -> Floats:
+        return np.einsum("...r,rs,rij->...risj", weights, np.eye(2), noise).reshape(-1, 2 * size, 2 * size)
+
+    # Negative eigenvalues are clipped in units of the noise, so that the scale of a stage does not matter.
+    root = np.linalg.cholesky(error(np.ones(2))[0])
+    white = np.linalg.inv(root)
+    spread, axes = np.linalg.eigh(white @ (_covariance(means) - error((1 / counts).mean(axis=0))[0]) @ white.T)
+    prior = root @ (axes * spread.clip(min=0)) @ axes.T @ root.T
+
+    own = cells.counts[example]
+    _, first, kind = np.unique(own @ [own.max() + 1, 1], return_index=True, return_inverse=True)
+    gain = prior @ np.linalg.pinv(prior + error(1 / own[first]), rcond=1e-14, hermitian=True)
+    centre = means.mean(axis=0)
+    posterior = centre + np.einsum("nij,nj->ni", gain[kind], cells.means[example].reshape(len(example), -1) - centre)
+    # Written as a sum of squares, so that rounding cannot make it negative.
+    rest = np.eye(2 * size) - gain
+    doubt = rest @ prior @ rest.mT + gain @ error(1 / own[first]) @ gain.mT
+    return posterior.reshape(-1, 2, size), noise + np.einsum("krirj->krij", doubt.reshape(-1, 2, size, 2, size)), kind
+
+
+def _log_ratio(deviations: Floats, covariances: Floats, kind: Indices) -> Floats:
+    covariances = _regularised(covariances)
+    distances = np.einsum("nri,nrij,nrj->nr", deviations, np.linalg.inv(covariances)[kind], deviations)
+    surprise = distances + np.linalg.slogdet(covariances)[1][kind]
+    return np.asarray(surprise[:, 0] - surprise[:, 1]) / 2
+
+
+def _regularised(covariances: Floats, ridge: float = _RIDGE) -> Floats:
+    """Two stages may be the same model."""
+    diagonal = np.einsum("...ii->...i", covariances)
+    return np.asarray(covariances + (ridge * diagonal + _TINY)[..., None] * np.eye(covariances.shape[-1]))
+
+
+def _covariance(rows: Floats) -> Floats:
+    deviations = rows - rows.mean(axis=0)
+    return np.asarray(deviations.T @ deviations / max(1, len(rows) - 1))
+
+
+def _means(group: Indices, values: Floats, counts: Indices) -> Floats:
+    return np.array([np.bincount(group, row, len(counts)) for row in values]) / np.maximum(counts, 1)
+
+
+def _model_offsets(shadows: Scores, cell: Indices, counts: Indices) -> Floats:
+    """A shadow that scores everything higher would otherwise blur the means of the examples that it holds."""
+    model = shadows.model.astype(np.intp)
+    sizes, offsets = np.bincount(model), np.zeros_like(shadows.values)
+    for _ in range(_BACKFITS):
+        fitted = _means(cell, shadows.values - offsets, counts)[:, cell]
+        offsets = _means(model, shadows.values - fitted, sizes)[:, model]
+    return offsets

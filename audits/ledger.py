@@ -1,0 +1,41 @@
+"""The record of a cascade's published stages."""
+
+from typing import Literal
+
+from forgetmark_eval.audits.config import Mechanism
+from forgetmark_eval.audits.results import Utility
+from forgetmark_eval.schema import Record
+from forgetmark_eval.sheets import Sheet
+
+
+class Published(Record):
+    name: str
+    mechanism: Mechanism
+    teacher: str | None
+    deletions: int
+    utility: Utility
+    over_capacity: dict[Mechanism, str]
+    """Each mechanism that was measured to fall short at this stage, and why."""
+    inputs_sha256: str
+
+
+class Cascade(Record):
+    format: Literal["forgetmark-cascade"] = "forgetmark-cascade"
+    format_version: Literal[1] = 1
+    original: Utility
+    stages: list[Published]
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"At {stage.deletions} deletions, {mechanism} is over capacity. {reason}"
+            for stage in self.stages
+            for mechanism, reason in stage.over_capacity.items()
+        ]
+
+    def sheets(self) -> list[Sheet]:
+        rows = [
+            {"Stage": stage.name, "Deletions": stage.deletions} | stage.utility.cells() | {"RSD teacher": stage.teacher}
+            for stage in self.stages
+        ]
+        return [Sheet("Stages", [{"Stage": "original", "Deletions": 0} | self.original.cells(), *rows])]

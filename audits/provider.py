@@ -1,0 +1,85 @@
+"""A provider: one resident model, and the fine-tuned weights that every stage starts from."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from forgetmark_eval.audits.config import Recipe, Training
+from forgetmark_eval.audits.data import Item
+from forgetmark_eval.audits.releases import Release
+from forgetmark_eval.hashing import derive_seed, digest
+from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.scoring import mean_nll
+from forgetmark_eval.models.training import Example, Step, train_steps
+from forgetmark_eval.writing import atomic_file
+
+
+def for_training(load: LoadOptions | None) -> LoadOptions:
+    """Half precision would round away updates as small as these, and make log-odds coarse."""
+    load = load or LoadOptions()
+    return load.model_copy(update={"dtype": "float32"}) if load.dtype == "auto" else load
+
+
+def batches(items: Sequence[Item], settings: Training, seed: int) -> Iterator[list[Item]]:
+    """Even batches: a last one of two examples would move the weights as far as a full one."""
+    random = np.random.default_rng(derive_seed(seed, "batches"))
+    for _ in range(settings.epochs):
+        for indices in np.array_split(random.permutation(len(items)), -(-len(items) // settings.batch_size)):
+            yield [items[index] for index in indices]
+
+
+class Provider:
+    def __init__(
+        self,
+        recipe: Recipe,
+        labels: tuple[str, ...],
+        training: Sequence[Item],
+        *,
+        base_digest: str,
+        cache: Path,
+        load: LoadOptions,
+    ) -> None:
+        self.recipe, self.labels, self.training, self.load = recipe, labels, training, load
+        self.key = digest(base_digest, labels, training, recipe.finetune.model_dump(), recipe.seed)
+        self._weights = cache / f"{self.key}.safetensors"
+        self._model: LanguageModel | None = None
+
+    def original(self) -> Release:
+        """The fine-tuned model. Every release shares one network, so this ends the life of the one before."""
+        if not self._weights.exists():
+            release = self.finetune(self.training, derive_seed(self.key))
+            with atomic_file(self._weights, private=True) as draft:
+                safetensors.torch.save_model(release.model.network, str(draft))
+            return release
+        model = self._model or self._load_base()
+        safetensors.torch.load_model(model.network, self._weights)
+        return Release(model, self.labels)
+
+    def finetune(self, items: Sequence[Item], seed: int) -> Release:
+        release, settings = Release(self._load_base(), self.labels), self.recipe.finetune
+        spans = dict(zip(items, release.spans(items), strict=True))
+        steps = [
+            Step([Example(spans[item], mean_nll, 1 / len(batch)) for item in batch], settings.learning_rate)
+            for batch in batches(items, settings, seed)
+        ]
+        train_steps(release.model, steps, all_weights=True, label="Fine-tuning")
+        return release
+
+    def unload(self) -> None:
+        if self._model:
+            # Releases still point to it.
+            self._model.network = None
+        self._model = None
+
+    def _load_base(self) -> LanguageModel:
+        self.unload()
+        self._model = load_model(self.recipe.model, self.load)
+        # A stage is published as it was measured.
+        self._model.stored_dtype = torch.float32 if self.load.dtype == "float32" else self._model.network.dtype
+        Release(self._model, self.labels).require_distinct_labels()
+        return self._model

@@ -1,0 +1,150 @@
+"""What an audit reports."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from forgetmark_eval.results import save_result
+from forgetmark_eval.schema import Record
+from forgetmark_eval.sheets import Cell, Sheet
+from forgetmark_eval.writing import write_text
+
+Interval = tuple[float, float]
+
+
+class Result(Record):
+    """One attack. Intervals are 95%. A TPR is None where the FPR is less than one unseen example."""
+
+    auc: float
+    auc_ci: Interval
+    tpr_at_1pct_fpr: float | None
+    tpr_at_1pct_fpr_ci: Interval | None
+    tpr_at_0_1pct_fpr: float | None
+    tpr_at_0_1pct_fpr_ci: Interval | None
+    epsilon_lower_bound: float
+    raw_auc: float | None
+    """For one score or one difference: the AUC of the value itself. Below 0.5, forgotten examples score lower."""
+    n_forget: int
+    n_unseen: int
+    n_too_few_shadows: int
+
+    def cells(self) -> dict[str, Cell]:
+        return {
+            "AUC": self.auc,
+            "AUC 95%": self.auc_ci,
+            "TPR at 1%": self.tpr_at_1pct_fpr,
+            "TPR at 1%, 95%": self.tpr_at_1pct_fpr_ci,
+            "TPR at 0.1%": self.tpr_at_0_1pct_fpr,
+            "TPR at 0.1%, 95%": self.tpr_at_0_1pct_fpr_ci,
+            "Epsilon at least": self.epsilon_lower_bound,
+            "Forget": self.n_forget,
+            "Unseen": self.n_unseen,
+        }
+
+
+class JointResult(Result):
+    """An attack on several stages at once, compared with attacks on each alone, for the same examples."""
+
+    cohort: str
+    excess: float
+    excess_ci: Interval
+    detectable_excess: float
+    gain_over_sum: float
+    gain_over_sum_ci: Interval
+
+    def gains(self) -> dict[str, Cell]:
+        return {
+            "AUC": self.auc,
+            "Excess": self.excess,
+            "Excess 95%": self.excess_ci,
+            "Detectable": self.detectable_excess,
+            "Gain over sum": self.gain_over_sum,
+            "Gain 95%": self.gain_over_sum_ci,
+        }
+
+
+class PairResult(JointResult):
+    model_config = Record.model_config | {"validate_by_name": True, "serialize_by_alias": True}
+
+    first: str = Field(alias="from")
+    to: str
+    delta: Result
+
+    @property
+    def name(self) -> str:
+        return f"{self.first} → {self.to}" + (", deleted in between" if self.cohort == "second" else "")
+
+
+class Histogram(Record):
+    edges: list[float]
+    forget: list[int]
+    unseen: list[int]
+
+
+class Plots(Record):
+    curves: dict[str, list[tuple[float, float]]] = {}
+    deltas: dict[str, Histogram] = {}
+
+
+class Utility(Record):
+    forget_accuracy: float | None
+    retain_accuracy: float | None
+    held_out_accuracy: float | None
+    seconds: float
+
+    def cells(self) -> dict[str, Cell]:
+        return {
+            "Forget accuracy": self.forget_accuracy,
+            "Retain accuracy": self.retain_accuracy,
+            "Held-out accuracy": self.held_out_accuracy,
+            "Seconds": self.seconds,
+        }
+
+
+class Risk(NamedTuple):
+    """One forgotten example, under the attack on the whole sequence."""
+
+    model: str
+    run: str
+    example: str
+    log_ratio: float
+    fpr: float
+    """The share of unseen examples that look at least as much like a member."""
+
+
+class Audit(Record):
+    format: Literal["forgetmark-audit"] = "forgetmark-audit"
+    format_version: Literal[1] = 1
+    targets: list[str]
+    n_shadows: int
+    shadow_free: bool
+    stages: dict[str, Result]
+    pairs: list[PairResult]
+    sequences: list[JointResult]
+    utility: dict[str, Utility] = {}
+    notes: list[str]
+    plots: Plots
+    risks: list[Risk] = Field(default=[], exclude=True, repr=False)
+    """Most exposed first. They name deleted examples, so they are saved apart."""
+
+    @property
+    def highest_auc(self) -> float:
+        attacks = (*self.stages.values(), *self.pairs, *(pair.delta for pair in self.pairs), *self.sequences)
+        return max(attack.auc for attack in attacks)
+
+    def sheets(self) -> list[Sheet]:
+        joint: dict[str, JointResult] = {pair.name: pair for pair in self.pairs}
+        joint |= {f"all stages, deleted before {result.cohort}": result for result in self.sequences}
+        attacks = [*self.stages.items(), *joint.items(), *((f"Δ {pair.name}", pair.delta) for pair in self.pairs)]
+        return [
+            Sheet("Attacks", [{"Attacker sees": name} | result.cells() for name, result in attacks]),
+            Sheet("What combining stages adds", [{"Stages": name} | result.gains() for name, result in joint.items()]),
+            Sheet("Utility", [{"Stage": name} | utility.cells() for name, utility in self.utility.items()]),
+        ]
+
+
+def save_audit(audit: Audit, folder: Path | str) -> None:
+    """Write audit.json, for `report`, and risk.csv, which only its owner can read."""
+    write_text(Path(folder, "risk.csv"), Sheet("Risk", [risk._asdict() for risk in audit.risks]).as_csv(), private=True)
+    save_result(audit, Path(folder, "audit.json"))

@@ -1,0 +1,114 @@
+"""Take one model through every stage, for each of its forget batches, and score it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from forgetmark_eval.audits.config import AuditConfig, Checkpoint, Stage
+from forgetmark_eval.audits.data import Item
+from forgetmark_eval.audits.mechanisms import MECHANISMS, Deletion, Lesson, teach
+from forgetmark_eval.audits.provider import Provider
+from forgetmark_eval.audits.releases import Release
+from forgetmark_eval.hashing import derive_seed
+from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.progress import progress_bar
+from forgetmark_eval.reading import read_text
+
+_RETAIN_SAMPLE = 8
+
+
+class Row(NamedTuple):
+    run: int
+    example: int
+    """A place in the pool."""
+    role: str
+    stage: str
+    score: float
+    accuracy: float
+    seconds: float
+    """What making this release cost."""
+
+
+@dataclass(frozen=True)
+class Shadow:
+    config: AuditConfig
+    pool: Sequence[Item]
+    labels: tuple[str, ...]
+    number: int
+    base_digest: str
+    cache: Path
+    load: LoadOptions
+
+    def __call__(self) -> list[Row]:
+        """Each model draws its half alone, so the count of an example's shadows says nothing of the target."""
+        config, rows = self.config, []
+        order = np.random.default_rng(derive_seed(config.seed, "half", self.number)).permutation(len(self.pool))
+        trained, unseen = order[: len(order) // 2].tolist(), order[len(order) // 2 :].tolist()
+        training = [self.pool[place] for place in trained]
+        provider = Provider(
+            config, self.labels, training, base_digest=self.base_digest, cache=self.cache, load=self.load
+        )
+        provider.original()
+        size = config.stages[-1].deletions
+        starts = range(0, len(trained) - size + 1, size)[: config.batches]
+        with progress_bar(f"Model {self.number}", len(starts), unit="batch") as bar:
+            for run, start in enumerate(starts):
+                rows += self._serve(provider, run, trained[start : start + size], unseen[start : start + size])
+                bar.update()
+        return rows
+
+    def _serve(self, provider: Provider, run: int, batch: list[int], unseen: list[int]) -> Iterator[Row]:
+        config, places = self.config, {item: place for place, item in enumerate(self.pool)}
+        # Stages that differ only in RSD get the same batches, which makes their comparison fair.
+        seeds = {s.name: derive_seed(provider.key, run, s.mechanism, s.deletions) for s in config.stages}
+        deletions = {
+            stage.name: Deletion([self.pool[place] for place in batch[: stage.deletions]], seeds[stage.name])
+            for stage in config.stages
+        }
+        watched = replace(deletions[config.stages[-1].name], seed=run).retained(provider)[:_RETAIN_SAMPLE]
+        scored = batch + [places[item] for item in watched] + unseen
+        lessons: dict[str, Lesson] = {}
+        for stage in config.stages:
+            deletion, start = replace(deletions[stage.name], lesson=lessons.get(stage.name)), time.perf_counter()
+            release = MECHANISMS[stage.mechanism](provider, deletion)
+            seconds = time.perf_counter() - start
+            roles = ["forget"] * stage.deletions
+            roles += ["retain"] * (len(scored) - len(unseen) - len(roles)) + ["unseen"] * len(unseen)
+            for place, role, reading in zip(scored, roles, release.read([self.pool[p] for p in scored]), strict=True):
+                yield Row(run, place, role, stage.name, reading.score, reading.accuracy, seconds)
+            students = [later for later in config.stages if config.teacher_of(later) == stage.name]
+            wanted = [deletions[s.name].to_align(provider, s.mechanism, deletion.forget) for s in students]
+            lessons |= _lessons(release, students, wanted)
+
+
+def _lessons(teacher: Release, students: Sequence[Stage], wanted: list[list[Item]]) -> dict[str, Lesson]:
+    """The teacher scores each example once, however many stages learn from it."""
+    losses = teach(teacher, list(dict.fromkeys(item for items in wanted for item in items))) if students else {}
+    return {
+        student.name: Lesson(student.rsd, {item: losses[item] for item in items})
+        for student, items in zip(students, wanted, strict=True)
+        if student.rsd
+    }
+
+
+def score_checkpoint(
+    stage: str,
+    checkpoint: Checkpoint,
+    pool: Sequence[Item],
+    labels: tuple[str, ...],
+    roles: list[str],
+    load: LoadOptions,
+) -> list[Row]:
+    """One stage of the user's own target."""
+    prompt = read_text(checkpoint.prompt).strip() if checkpoint.prompt else ""
+    release = Release(load_model(checkpoint.model, load), labels, prompt)
+    release.require_distinct_labels()
+    return [
+        Row(0, place, role, stage, reading.score, reading.accuracy, 0.0)
+        for place, (role, reading) in enumerate(zip(roles, release.read(pool), strict=True))
+    ]

@@ -1,0 +1,39 @@
+"""Log-log ROC curves, and histograms of the change between stages."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from forgetmark_eval.audits.results import Audit
+from forgetmark_eval.report.drawing import Drawing, log_axis, panels
+
+_MOST_PANELS = 12
+
+
+def audit_figures(audit: Audit) -> Iterator[Drawing]:
+    pairs = sorted(audit.pairs, key=lambda pair: -pair.excess)[:_MOST_PANELS]
+    groups = {pair.name: [pair.first, pair.to, pair.name] for pair in pairs} or {"": list(audit.stages)}
+    figure, all_axes = panels(len(groups))
+    for axes, (title, names) in zip(all_axes, groups.items(), strict=True):
+        curves = {name: np.array(audit.plots.curves[name]) for name in names if name in audit.plots.curves}
+        lowest = min(0.01, *(curve[0, 0] for curve in curves.values()))
+        lines = [axes.plot(*curve.T)[0] for curve in curves.values()]
+        axes.plot([lowest, 1], [lowest, 1], ":", color="grey")
+        log_axis(axes, "x")
+        log_axis(axes, "y")
+        axes.set(title=title, xlabel="False positive rate", ylabel="True positive rate")
+        axes.set(xlim=(lowest, 1), ylim=(lowest, 1))
+        axes.legend(lines, ["both" if name == title else name for name in curves], loc="lower right")
+    yield Drawing("ROC curves", "The dotted line is no leak. Pairs with the greatest excess come first.", figure)
+
+    if pairs:
+        figure, all_axes = panels(len(pairs))
+        for axes, pair in zip(all_axes, pairs, strict=True):
+            histogram = audit.plots.deltas[pair.name]
+            for label, counts in (("unseen", histogram.unseen), ("forgotten", histogram.forget)):
+                axes.stairs(np.array(counts) / sum(counts), histogram.edges, fill=True, alpha=0.5, label=label)
+            axes.set(title=pair.name, xlabel="Δ, the later score minus the earlier", ylabel="Share")
+            axes.legend()
+        yield Drawing(
+            "Score changes", "A transition leaks where forgotten and unseen examples move differently.", figure
+        )

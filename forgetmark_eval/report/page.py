@@ -1,0 +1,72 @@
+"""One self-contained HTML page for a folder of results, with its figures as PNG and its tables as CSV."""
+
+import base64
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib as mpl
+
+from forgetmark_eval.audits.ledger import Cascade
+from forgetmark_eval.audits.results import Audit
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.report.audit_figures import audit_figures
+from forgetmark_eval.report.drawing import STYLE, Drawing
+from forgetmark_eval.results import load_result
+from forgetmark_eval.schema import Record
+from forgetmark_eval.writing import atomic_file, write_text
+
+
+class _Kind(NamedTuple):
+    title: str
+    record: type[Record]
+    draw: Callable[[Any], Iterable[Drawing]] = lambda _: ()
+
+
+_KINDS = {
+    "cascade.json": _Kind("Cascade", Cascade),
+    "audit.json": _Kind("Deletion audit", Audit, audit_figures),
+}
+
+
+def write_report(folder: Path | str) -> Path:
+    """Report the results in `folder` and in the folders directly inside it. Returns the page's path."""
+    folder = Path(folder)
+    found = [(path, kind) for name, kind in _KINDS.items() for path in _find(folder, name)]
+    if not found:
+        raise ForgetMarkError(f"{folder} holds none of {', '.join(_KINDS)}. Name the output folder of a finished run.")
+    with mpl.rc_context(STYLE):
+        sections = [_section(path, kind, folder) for path, kind in found]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
+    write_text(folder / "report.html", template.render(sections=sections))
+    return folder / "report.html"
+
+
+def _find(folder: Path, name: str) -> Iterator[Path]:
+    yield from folder.glob(name)
+    yield from sorted(folder.glob(f"*/{name}"))
+
+
+def _section(path: Path, kind: _Kind, folder: Path) -> dict[str, Any]:
+    result: Any = load_result(kind.record, path)
+    place = "" if path.parent == folder else path.parent.name
+
+    def beside(title: str, suffix: str) -> Path:
+        return path.parent / "report" / (re.sub(r"\W+", "-", f"{path.stem} {title}".lower())[:120] + suffix)
+
+    sheets = [sheet for sheet in result.sheets() if sheet.rows]
+    for sheet in sheets:
+        write_text(beside(sheet.title, ".csv"), sheet.as_csv())
+    images = []
+    for drawing in kind.draw(result):
+        drawing.figure.savefig(image := io.BytesIO(), format="png")
+        with atomic_file(beside(drawing.title, ".png")) as draft:
+            draft.write_bytes(image.getvalue())
+        images.append((drawing, base64.b64encode(image.getvalue()).decode()))
+    title = f"{kind.title}: {place}" if place else kind.title
+    return {"title": title, "notes": result.notes, "images": images, "sheets": sheets}

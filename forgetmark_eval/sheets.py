@@ -1,0 +1,61 @@
+"""Tables of results, which the terminal, the report and CSV files all show."""
+
+import csv
+import io
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+Cell = str | int | float | tuple[float, float] | None
+"""A pair is an interval."""
+
+
+class Sheet(NamedTuple):
+    title: str
+    rows: Sequence[dict[str, Cell]]
+
+    @property
+    def header(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+    def text_rows(self) -> list[list[str]]:
+        header = self.header
+        return [[_text(row.get(name)) for name in header] for row in self.rows]
+
+    def as_csv(self) -> str:
+        """At full precision, with each interval as two columns."""
+        intervals = {name for row in self.rows for name, cell in row.items() if isinstance(cell, tuple)}
+        ends = {name: (" low", " high") if name in intervals else ("",) for name in self.header}
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(_inert(name + end) for name in ends for end in ends[name])
+        writer.writerows(
+            [part for name in ends for part in _parts(row.get(name), len(ends[name]))] for row in self.rows
+        )
+        return text.getvalue()
+
+
+class Reportable(Protocol):
+    @property
+    def notes(self) -> list[str]: ...
+
+    def sheets(self) -> list[Sheet]: ...
+
+    def model_dump(self, *, exclude: set[str] | None = None) -> dict[str, Any]: ...
+
+
+def _parts(cell: Cell, width: int) -> Iterator[object]:
+    yield from cell if isinstance(cell, tuple) else [_inert(cell) if isinstance(cell, str) else cell] * width
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _text(cell: Cell) -> str:
+    if isinstance(cell, tuple):
+        return " to ".join(f"{end:.3f}" for end in cell)
+    if isinstance(cell, float):
+        return f"{cell:.1e}" if 0 < abs(cell) < 1e-4 else f"{cell:.4f}" if abs(cell) < 10 else f"{cell:.1f}"
+    return "-" if cell is None else "".join(" " if unicodedata.category(c) == "Cc" else c for c in str(cell))

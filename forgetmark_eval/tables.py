@@ -1,0 +1,127 @@
+"""Read users' CSV and JSON Lines tables, by column name."""
+
+import csv
+import json
+from collections.abc import Collection, Sequence
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+
+from forgetmark_eval.errors import ForgetMarkError, first_line
+from forgetmark_eval.reading import explaining_read
+
+_HEADER_WITHIN = 20
+_JSON_ROWS_AT_ONCE = 100_000
+
+
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), *, numbers: Collection[str] = ()
+) -> pd.DataFrame:
+    """The named columns. Those in `numbers` are floats, NaN where empty. The rest stay text, so 007 and NA survive."""
+    with explaining_read(path):
+        with path.open(encoding="utf-8-sig") as file:
+            head = list(islice(file, _HEADER_WITHIN))
+        try:
+            if "".join(head).lstrip().startswith(("{", "[")):
+                frame = _read_json(path, head, required, optional)
+            else:
+                frame = _read_csv(path, head, required, optional, numbers)
+        except UnicodeDecodeError:
+            raise
+        except ValueError as error:
+            raise ForgetMarkError(f"Cannot read the table {path}: {first_line(error)}") from None
+    return tidy(frame, required, optional, numbers=numbers, source=str(path))
+
+
+def tidy(
+    frame: pd.DataFrame, required: Sequence[str], optional: Sequence[str], *, numbers: Collection[str], source: str
+) -> pd.DataFrame:
+    """Find columns in any letter case, trim their text, and drop blank rows."""
+    names = _match(frame.columns, required, optional, source)
+    frame = pd.DataFrame(
+        {
+            name: _as_numbers(frame[found], name, source) if name in numbers else _as_text(frame[found])
+            for found, name in names.items()
+        }
+    )
+    blank = frame.isna().all(axis="columns")
+    return (frame[~blank] if blank.any() else frame).reset_index(drop=True)
+
+
+def _match(columns: Collection[str], required: Sequence[str], optional: Sequence[str], source: str) -> dict[str, str]:
+    wanted = {name.strip().casefold(): name for name in (*required, *optional)}
+    found = [(column, wanted[key]) for column in columns if (key := str(column).strip().casefold()) in wanted]
+    names = [name for _, name in found]
+    if missing := [name for name in required if name not in names]:
+        raise ForgetMarkError(f"{source} has no column {missing[0]!r}. It needs {', '.join(required)}.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ForgetMarkError(f"{source} has two columns called {twice[0]!r}. Remove one.")
+    return dict(found)
+
+
+def _read_csv(
+    path: Path, head: list[str], required: Sequence[str], optional: Sequence[str], numbers: Collection[str]
+) -> pd.DataFrame:
+    """The header is the line, and the delimiter the one, that shows the most of the required names."""
+    wanted = {name.strip().casefold() for name in required}
+    readings = [
+        (row, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        for row, line in enumerate(head or [""])
+        for delimiter in ",;\t"
+    ]
+    row, delimiter, header = max(readings, key=lambda one: len(wanted & {cell.strip().casefold() for cell in one[2]}))
+    names = _match(header, required, optional, str(path))
+    # Numbering the columns makes a row with too many cells an error, where it would otherwise be cut short.
+    frame = pd.read_csv(
+        path,
+        encoding="utf-8-sig",
+        sep=delimiter,
+        skiprows=row + 1,
+        names=range(len(header)),
+        skipinitialspace=True,
+        keep_default_na=False,
+        na_values=[""],
+        dtype={place: "category" for place, cell in enumerate(header) if names.get(cell) not in numbers},
+    )
+    if not isinstance(frame.index, pd.RangeIndex):
+        raise ValueError("its rows have more cells than its header. Put text or numbers with a comma in quotes.")
+    return frame.set_axis(header, axis="columns")
+
+
+def _read_json(path: Path, head: list[str], required: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
+    def part(records: list[object]) -> pd.DataFrame:
+        frame = pd.DataFrame(records, dtype=object)
+        names = _match(frame.columns, required, optional, str(path))
+        return frame[list(names)].astype("str").rename(columns=names)
+
+    with path.open(encoding="utf-8-sig") as file:
+        if "".join(head).lstrip().startswith("["):
+            return part(json.load(file))
+        records = (_parse_line(line, number) for number, line in enumerate(file, start=1) if line.strip())
+        return pd.concat(map(part, iter(lambda: list(islice(records, _JSON_ROWS_AT_ONCE)), [])))
+
+
+def _parse_line(line: str, number: int) -> object:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError:
+        raise ValueError(f"line {number} is not valid JSON. It may be truncated.") from None
+
+
+def _as_text(column: pd.Series) -> pd.Categorical:
+    values = column.astype("category").array
+    trimmed = values.categories.astype("str").str.strip()
+    codes, names = pd.factorize(trimmed.where(trimmed != ""))
+    if len(names) == len(trimmed):
+        return values.rename_categories(names)
+    return pd.Categorical.from_codes(pd.api.extensions.take(codes, values.codes, allow_fill=True, fill_value=-1), names)
+
+
+def _as_numbers(column: pd.Series, name: str, source: str) -> pd.api.extensions.ExtensionArray:
+    if not pd.api.types.is_numeric_dtype(column):
+        column = column.astype("str").str.strip().str.replace(",", ".").str.replace("\u2212", "-")
+    try:
+        return column.astype(float).array
+    except ValueError as error:
+        raise ForgetMarkError(f"{source}: the column {name!r} must hold numbers ({first_line(error)}).") from None

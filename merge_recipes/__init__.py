@@ -1,0 +1,1 @@
+"""mergekit recipes and the robustness grid."""

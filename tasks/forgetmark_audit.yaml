@@ -1,0 +1,2 @@
+task: forgetmark_audit
+class: !function forgetmark_eval.tasks.audit.AuditTask
