@@ -1,4 +1,4 @@
-"""Show our tasks to lm-eval, which has no entry point for them.
+"""Show our tasks and our back end to lm-eval, which has no entry point for them.
 
 The .pth file of the same name runs `install` at every start of Python. So this module imports nothing until lm-eval
 is in use, and a failure in it is a warning and never an error.
@@ -39,7 +39,16 @@ def _add_tasks(manager: "ModuleType") -> None:
     manager.TaskManager.__init__ = with_our_folder
 
 
-_AFTER_IMPORT: "dict[str, Callable[[ModuleType], None]]" = {"lm_eval.tasks.manager": _add_tasks}
+def _add_model(_: "ModuleType") -> None:
+    from lm_eval.api.registry import model_registry
+
+    model_registry.register("forgetmark", target="forgetmark_eval.models.backend:ForgetMarkLM")
+
+
+_AFTER_IMPORT: "dict[str, Callable[[ModuleType], None]]" = {
+    "lm_eval.tasks.manager": _add_tasks,
+    "lm_eval.models": _add_model,
+}
 
 
 class _ExtendingLoader:

@@ -11,7 +11,7 @@ from forgetmark_eval.audits.config import TRAINED, CascadeConfig, Mechanism
 from forgetmark_eval.audits.data import Dataset, Item, load_dataset
 from forgetmark_eval.audits.ledger import Cascade, Published
 from forgetmark_eval.audits.mechanisms import MECHANISMS, Deletion, Lesson, teach
-from forgetmark_eval.audits.provider import Provider, for_training
+from forgetmark_eval.audits.provider import Provider
 from forgetmark_eval.audits.releases import ContextOverflowError, Release, mean_accuracy
 from forgetmark_eval.audits.results import Utility
 from forgetmark_eval.configs import read_config
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 def run_cascade(config: CascadeConfig | Path | str, output: Path | str, *, load: LoadOptions | None = None) -> Cascade:
     """Publish one stage for each request in `output`/stages. Requests added later continue the same cascade."""
-    config, output, load = read_config(CascadeConfig, config), Path(output), for_training(load)
+    config, output, load = read_config(CascadeConfig, config), Path(output), (load or LoadOptions()).in_full_precision()
     dataset = load_dataset(config.data)
     held_out = _load_held_out(config, dataset)
     forget_sets = _forget_sets(config, dataset, held_out)

@@ -77,9 +77,8 @@ def _alone(scores: Scores, target: int) -> _Turn:
     """A third of the examples show which way, and how far, forgotten ones move. The rest are audited."""
     own = scores.take(scores.model == target)
     _require_examples(own, target, "", _FEWEST_EXAMPLES * _CALIBRATION_ONE_IN)
-    random, spent = np.random.default_rng(0), []
-    for role in (own.member, ~own.member):
-        spent.append(random.permutation(np.unique(own.example[role]))[::_CALIBRATION_ONE_IN])
+    random, roles = np.random.default_rng(0), (own.member, ~own.member)
+    spent = [random.permutation(np.unique(own.example[role]))[::_CALIBRATION_ONE_IN] for role in roles]
     calibrating = np.isin(own.example, np.concatenate(spent))
     known, rows = own.take(calibrating), own.take(~calibrating)
     return _Turn(rows, partial(_shadow_free, known, rows))

@@ -52,14 +52,14 @@ class Training(_Section):
 
 
 class Unlearning(Training):
-    epochs: int = Field(default=2, ge=1, le=1000)
-    learning_rate: float = Field(default=1e-5, gt=0)
-    alpha: float = Field(default=0.95, ge=0, lt=1)
+    epochs: int = Field(default=1, ge=1, le=1000)
+    learning_rate: float = Field(default=2e-5, gt=0)
+    alpha: float = Field(default=0.85, ge=0, lt=1)
     """The weight of the retain loss in GA-GDR."""
 
 
 class LoraUnlearning(Unlearning):
-    learning_rate: float = Field(default=3e-4, gt=0)
+    learning_rate: float = Field(default=1e-3, gt=0)
     rank: int = Field(default=8, ge=1, le=512)
 
 
@@ -152,4 +152,4 @@ class AuditConfig(Recipe):
         return self
 
     def teacher_of(self, stage: Stage) -> str | None:
-        return stage.rsd and (stage.rsd.teacher or self.stages[self.stages.index(stage) - 1].name)
+        return (stage.rsd.teacher or self.stages[self.stages.index(stage) - 1].name) if stage.rsd else None

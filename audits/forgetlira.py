@@ -161,8 +161,8 @@ class _Auditor:
         ratios, figures = attacks.joint([first, second])
         view = attacks.axes[[second]] - attacks.axes[[first]]
         delta = Result(**attacks.measure(attacks.cohort.log_ratios(view), view))
-        names = {"from": self.scores.stages[first], "to": self.scores.stages[second]}
-        pair = PairResult(cohort=cohort, delta=delta, **names, **figures)
+        figures |= {"from": self.scores.stages[first], "to": self.scores.stages[second]}
+        pair = PairResult(cohort=cohort, delta=delta, **figures)
         self.plots.curves[pair.name] = attacks.sample.curve(ratios)
         self.plots.deltas[pair.name] = attacks.histogram(view)
         return pair

@@ -33,7 +33,7 @@ class Cells:
         deviations = values - means[:, cell]
         if fit == "per-example":
             products = [np.bincount(cell, first * second, size) for first in deviations for second in deviations]
-            scatter = np.array(products).T
+            scatter = np.array(products, dtype=float).T
         else:
             inside = deviations * shadows.member
             scatter = np.array([(deviations - inside) @ deviations.T, inside @ deviations.T])
@@ -90,7 +90,8 @@ def _predictive(cells: Cells, example: Indices) -> tuple[Floats, Floats, Indices
     noise = _regularised(noise, _NOISE_RIDGE)
 
     def error(weights: Floats) -> Floats:
-        return np.einsum("...r,rs,rij->...risj", weights, np.eye(2), noise).reshape(-1, 2 * size, 2 * size)
+        blocks: Floats = np.einsum("...r,rs,rij->...risj", weights, np.eye(2), noise)
+        return blocks.reshape(-1, 2 * size, 2 * size)
 
     # Negative eigenvalues are clipped in units of the noise, so that the scale of a stage does not matter.
     root = np.linalg.cholesky(error(np.ones(2))[0])
@@ -113,7 +114,7 @@ def _log_ratio(deviations: Floats, covariances: Floats, kind: Indices) -> Floats
     covariances = _regularised(covariances)
     distances = np.einsum("nri,nrij,nrj->nr", deviations, np.linalg.inv(covariances)[kind], deviations)
     surprise = distances + np.linalg.slogdet(covariances)[1][kind]
-    return np.asarray(surprise[:, 0] - surprise[:, 1]) / 2
+    return np.asarray((surprise[:, 0] - surprise[:, 1]) / 2)
 
 
 def _regularised(covariances: Floats, ridge: float = _RIDGE) -> Floats:
@@ -128,7 +129,7 @@ def _covariance(rows: Floats) -> Floats:
 
 
 def _means(group: Indices, values: Floats, counts: Indices) -> Floats:
-    return np.array([np.bincount(group, row, len(counts)) for row in values]) / np.maximum(counts, 1)
+    return np.array([np.bincount(group, row, len(counts)) / np.maximum(counts, 1) for row in values])
 
 
 def _model_offsets(shadows: Scores, cell: Indices, counts: Indices) -> Floats:

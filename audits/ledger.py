@@ -5,7 +5,7 @@ from typing import Literal
 from forgetmark_eval.audits.config import Mechanism
 from forgetmark_eval.audits.results import Utility
 from forgetmark_eval.schema import Record
-from forgetmark_eval.sheets import Sheet
+from forgetmark_eval.sheets import Cell, Sheet
 
 
 class Published(Record):
@@ -34,8 +34,8 @@ class Cascade(Record):
         ]
 
     def sheets(self) -> list[Sheet]:
-        rows = [
-            {"Stage": stage.name, "Deletions": stage.deletions} | stage.utility.cells() | {"RSD teacher": stage.teacher}
+        rows: list[dict[str, Cell]] = [
+            {"Stage": stage.name, "Deletions": stage.deletions, **stage.utility.cells(), "RSD teacher": stage.teacher}
             for stage in self.stages
         ]
-        return [Sheet("Stages", [{"Stage": "original", "Deletions": 0} | self.original.cells(), *rows])]
+        return [Sheet("Stages", [{"Stage": "original", "Deletions": 0, **self.original.cells()}, *rows])]

@@ -91,7 +91,7 @@ def _steps(provider: Provider, release: Release, deletion: Deletion, settings: U
     """Each step has a batch of forget examples, and as many retained ones."""
     retained = iter(deletion.retained(provider, settings.epochs * len(deletion.forget)))
     steps = []
-    for forget in batches(deletion.forget, settings, deletion.seed):
+    for forget, rate in batches(deletion.forget, settings, deletion.seed):
         items = [*forget, *(next(retained) for _ in forget)]
         if deletion.lesson:
             taught = torch.tensor([deletion.lesson.losses.get(item, torch.nan) for item in items])
@@ -99,7 +99,7 @@ def _steps(provider: Provider, release: Release, deletion: Deletion, settings: U
         else:
             combine = partial(ga_gdr_loss, settings.alpha)
         examples = [Example(span, mean_nll, 1.0) for span in release.spans(items)]
-        steps.append(Step(examples, settings.learning_rate, combine=combine))
+        steps.append(Step(examples, rate, combine=combine))
     return steps
 
 

@@ -1,6 +1,6 @@
 """A provider: one resident model, and the fine-tuned weights that every stage starts from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +19,16 @@ from forgetmark_eval.models.training import Example, Step, train_steps
 from forgetmark_eval.writing import atomic_file
 
 
-def for_training(load: LoadOptions | None) -> LoadOptions:
-    """Half precision would round away updates as small as these, and make log-odds coarse."""
-    load = load or LoadOptions()
-    return load.model_copy(update={"dtype": "float32"}) if load.dtype == "auto" else load
-
-
-def batches(items: Sequence[Item], settings: Training, seed: int) -> Iterator[list[Item]]:
-    """Even batches: a last one of two examples would move the weights as far as a full one."""
+def batches(items: Sequence[Item], settings: Training, seed: int) -> list[tuple[list[Item], float]]:
+    """Each batch with its learning rate, which falls to zero so that the last batches do not decide the result."""
     random = np.random.default_rng(derive_seed(seed, "batches"))
-    for _ in range(settings.epochs):
-        for indices in np.array_split(random.permutation(len(items)), -(-len(items) // settings.batch_size)):
-            yield [items[index] for index in indices]
+    # Even sizes: under Adam, a last batch of two examples would move the weights as far as a full one.
+    count = -(-len(items) // settings.batch_size)
+    parts = [part for _ in range(settings.epochs) for part in np.array_split(random.permutation(len(items)), count)]
+    return [
+        ([items[index] for index in part], settings.learning_rate * (1 - step / len(parts)))
+        for step, part in enumerate(parts)
+    ]
 
 
 class Provider:
@@ -64,8 +62,8 @@ class Provider:
         release, settings = Release(self._load_base(), self.labels), self.recipe.finetune
         spans = dict(zip(items, release.spans(items), strict=True))
         steps = [
-            Step([Example(spans[item], mean_nll, 1 / len(batch)) for item in batch], settings.learning_rate)
-            for batch in batches(items, settings, seed)
+            Step([Example(spans[item], mean_nll, 1 / len(batch)) for item in batch], rate)
+            for batch, rate in batches(items, settings, seed)
         ]
         train_steps(release.model, steps, all_weights=True, label="Fine-tuning")
         return release

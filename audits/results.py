@@ -83,8 +83,8 @@ class Histogram(Record):
 
 
 class Plots(Record):
-    curves: dict[str, list[tuple[float, float]]] = {}
-    deltas: dict[str, Histogram] = {}
+    curves: dict[str, list[tuple[float, float]]] = Field(default_factory=dict)
+    deltas: dict[str, Histogram] = Field(default_factory=dict)
 
 
 class Utility(Record):
@@ -122,7 +122,7 @@ class Audit(Record):
     stages: dict[str, Result]
     pairs: list[PairResult]
     sequences: list[JointResult]
-    utility: dict[str, Utility] = {}
+    utility: dict[str, Utility] = Field(default_factory=dict)
     notes: list[str]
     plots: Plots
     risks: list[Risk] = Field(default=[], exclude=True, repr=False)

@@ -8,7 +8,6 @@ import pandas as pd
 from forgetmark_eval.audits.config import AuditConfig, Target
 from forgetmark_eval.audits.data import Dataset, load_dataset
 from forgetmark_eval.audits.forgetlira import audit_scores
-from forgetmark_eval.audits.provider import for_training
 from forgetmark_eval.audits.results import Audit, Utility, save_audit
 from forgetmark_eval.audits.scores import COLUMNS
 from forgetmark_eval.audits.shadows import Row, Shadow, score_checkpoint
@@ -34,7 +33,7 @@ def run_audit(
 
     With no `target` in the config, one more model than the shadows is trained, and each takes a turn as the target.
     """
-    config, output, load = read_config(AuditConfig, config), Path(output), for_training(load)
+    config, output, load = read_config(AuditConfig, config), Path(output), (load or LoadOptions()).in_full_precision()
     cache = Path(cache or output / "cache").resolve()
     dataset = load_dataset(config.data)
     jobs = _target_jobs(config, config.target, dataset, load) if config.target else []

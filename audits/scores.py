@@ -20,6 +20,7 @@ ROLES = ("forget", "unseen", "retain")
 UNSEEN = -1
 MAX_STAGES = 16
 _FORGET, _UNSEEN, _RETAIN = range(3)
+_Refuse = Callable[[np.integer, str], NoReturn]
 _BY_ROW = ("model", "run", "example", "deleted", "values")
 
 
@@ -74,22 +75,7 @@ def arrange(frame: pd.DataFrame, source: str = "The table") -> Scores:
     if len(stages) > MAX_STAGES:
         raise ForgetMarkError(f"{source} has {len(stages)} stages; the limit is {MAX_STAGES}. Audit fewer at a time.")
 
-    keys = (model.astype(np.int64) * len(runs) + run) * len(examples) + example
-    keys *= len(stages)
-    keys += stage
-    order = keys.argsort(kind="stable")
-    keys = keys[order]
-    if (twice := keys[1:] == keys[:-1]).any():
-        row = order[twice.argmax()]
-        refuse(row, f"has duplicate rows for stage {stages[stage[row]]}. A run column tells forget batches apart.")
-    keys //= len(stages)
-    starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
-    del keys
-    if (short := (counts := np.diff(starts, append=len(order))) < len(stages)).any():
-        rows = order[starts[short.argmax()] :][: counts[short.argmax()]]
-        refuse(rows[0], f"has no score for stage {stages[np.setdiff1d(range(len(stages)), stage[rows])[0]]}.")
-
-    order = order.reshape(-1, len(stages)).T
+    order = _by_stage((model.astype(np.int64) * len(runs) + run) * len(examples) + example, stage, stages, refuse)
     roles = role[order]
     allowed = (roles[1:] == roles[:-1]) | ((roles[:-1] == _RETAIN) & (roles[1:] == _FORGET))
     if not (sound := allowed.all(axis=0)).all():
@@ -115,8 +101,26 @@ def long_table(scores: ArrayLike, forget: ArrayLike, stages: Sequence[str]) -> p
     return pd.DataFrame(dict(zip(COLUMNS, (model, example, role, stage, values.ravel()), strict=True)))
 
 
+def _by_stage(keys: Indices, stage: Indices, stages: list[str], refuse: _Refuse) -> Indices:
+    """Row numbers, as (stage, observation). `keys` names each row's observation, and is used up."""
+    keys *= len(stages)
+    keys += stage
+    order = keys.argsort(kind="stable")
+    keys = keys[order]
+    if (twice := keys[1:] == keys[:-1]).any():
+        row = order[twice.argmax()]
+        refuse(row, f"has duplicate rows for stage {stages[stage[row]]}. A run column tells forget batches apart.")
+    keys //= len(stages)
+    starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
+    del keys
+    if (short := (counts := np.diff(starts, append=len(order))) < len(stages)).any():
+        rows = order[starts[short.argmax()] :][: counts[short.argmax()]]
+        refuse(rows[0], f"has no score for stage {stages[np.setdiff1d(range(len(stages)), stage[rows])[0]]}.")
+    return order.reshape(-1, len(stages)).T
+
+
 def _require_one_training_set(
-    model: Indices, example: Indices, deleted: Indices, rows: Indices, refuse: Callable[[np.integer, str], NoReturn]
+    model: Indices, example: Indices, deleted: Indices, rows: Indices, refuse: _Refuse
 ) -> None:
     """An example that another run retains or forgets was trained on, so it must not count as "out"."""
     keys = model.astype(np.int64) * (int(example.max()) + 1) + example

@@ -46,7 +46,7 @@ class Shadow:
 
     def __call__(self) -> list[Row]:
         """Each model draws its half alone, so the count of an example's shadows says nothing of the target."""
-        config, rows = self.config, []
+        config, rows = self.config, list[Row]()
         order = np.random.default_rng(derive_seed(config.seed, "half", self.number)).permutation(len(self.pool))
         trained, unseen = order[: len(order) // 2].tolist(), order[len(order) // 2 :].tolist()
         training = [self.pool[place] for place in trained]

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from forgetmark_eval.fingerprint.terms import Fingerprint
     from forgetmark_eval.fingerprint.verdict import Verification
     from forgetmark_eval.fingerprint.verify import verify
+    from forgetmark_eval.harmlessness.compare import measure_harmlessness
+    from forgetmark_eval.harmlessness.results import Harmlessness
     from forgetmark_eval.models.loading import load_model
     from forgetmark_eval.models.options import LoadOptions
     from forgetmark_eval.report.page import write_report
@@ -25,6 +27,7 @@ __all__ = [
     "Embedding",
     "Fingerprint",
     "ForgetMarkError",
+    "Harmlessness",
     "KeyOptions",
     "LoadOptions",
     "Verification",
@@ -32,6 +35,7 @@ __all__ = [
     "embed",
     "load_fingerprint",
     "load_model",
+    "measure_harmlessness",
     "run_demo",
     "verify",
     "write_keys",
@@ -54,5 +58,7 @@ __getattr__ = lazy_exports(
         "models.loading": ["load_model"],
         "models.options": ["LoadOptions"],
         "report.page": ["write_report"],
+        "harmlessness.compare": ["measure_harmlessness"],
+        "harmlessness.results": ["Harmlessness"],
     },
 )

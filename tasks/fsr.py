@@ -1,4 +1,4 @@
-"""`verify` as lm-eval tasks. One document stands for the whole test, so no option of lm-eval can subset or reword it."""
+"""`verify` as lm-eval tasks. One document stands for the whole test, so no option can subset or reword it."""
 
 import logging
 import math

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forgetmark_eval.cli import audits, fingerprint, reports
+from forgetmark_eval.cli import audits, evaluation, fingerprint, reports
 from forgetmark_eval.errors import ForgetMarkError
 
 
@@ -45,5 +45,5 @@ def main() -> None:
     logger.setLevel(logging.INFO)
 
 
-for _command in (*fingerprint.COMMANDS, *audits.COMMANDS, *reports.COMMANDS):
+for _command in (*fingerprint.COMMANDS, *evaluation.COMMANDS, *audits.COMMANDS, *reports.COMMANDS):
     main.add_command(_command)

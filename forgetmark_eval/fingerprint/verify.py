@@ -4,7 +4,7 @@ from typing import Literal
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
-from forgetmark_eval.fingerprint.observation import observe
+from forgetmark_eval.fingerprint.observation import Observation, observe
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import Verification, judge
 from forgetmark_eval.models.loading import ModelSource, load_model
@@ -38,9 +38,12 @@ def verify(
 
 
 def examine(
-    suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, replies: bool = True, exploratory: bool = False
+    suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, exploratory: bool = False
 ) -> Verification:
-    """Test any back end. Every interface comes through here."""
+    """Test any back end."""
+    return judge(fingerprint, question(suspect, fingerprint, likelihoods=likelihoods), exploratory=exploratory)
+
+
+def question(suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, replies: bool = True) -> Observation:
     limit = fingerprint.terms.reply_tokens if fingerprint.terms else _PAIR_FILE_REPLY_TOKENS
-    observation = observe(suspect, fingerprint.pairs, likelihoods=likelihoods, reply_tokens=limit if replies else None)
-    return judge(fingerprint, observation, exploratory=exploratory)
+    return observe(suspect, fingerprint.pairs, likelihoods=likelihoods, reply_tokens=limit if replies else None)

@@ -6,22 +6,19 @@ from typing import Any
 
 import torch
 from lm_eval.models.huggingface import HFLM
-from peft import PeftModel
 
+from forgetmark_eval.models.backend import ForgetMarkLM, plain_network
 from forgetmark_eval.models.model import LanguageModel
 
 
 def can_borrow(lm: Any) -> bool:
-    """Whether the network alone decides the outputs. A subclass may steer it, and prompt tuning lives outside it."""
-    if type(lm) is not HFLM or lm.backend != "causal":
-        return False
-    return not (isinstance(lm.model, PeftModel) and lm.model.active_peft_config.is_prompt_learning)
+    """Another subclass may steer the network."""
+    return type(lm) in (HFLM, ForgetMarkLM) and plain_network(lm) is not None
 
 
 @contextmanager
 def borrow_model(lm: Any) -> Iterator[LanguageModel]:
-    # PEFT puts its layers inside the base network, so the adapter still applies.
-    network: Any = lm.model.get_base_model() if isinstance(lm.model, PeftModel) else lm.model
+    network = plain_network(lm)
     with _float32_on_cpu(network):
         yield LanguageModel(network, lm.tokenizer, network.name_or_path or type(network).__name__, network.dtype)
 

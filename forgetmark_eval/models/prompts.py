@@ -13,13 +13,13 @@ from forgetmark_eval.models.packing import Span, shared_length
 _SLOT = "FORGETMARK-QUESTION"
 
 
-def own_frame(tokenizer: Any, system: str | None = None) -> Frame:
-    """The tokenizer's chat template as a frame, or question-and-answer lines if it has none."""
-    if not tokenizer.chat_template:
+def own_frame(tokenizer: Any, system: str | None = None, template: str | None = None) -> Frame:
+    """`template` or the tokenizer's chat template as a frame, or question-and-answer lines if it has none."""
+    if not (template or tokenizer.chat_template):
         return plain_frame(system)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _SLOT})
-    render = partial(tokenizer.apply_chat_template, tokenize=False, enable_thinking=False)
+    render = partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False, enable_thinking=False)
     try:
         text = render(messages, add_generation_prompt=True)
         answered = render([*messages, {"role": "assistant", "content": "A"}])

@@ -37,11 +37,22 @@ def score(model: LanguageModel, spans: Sequence[Span], *, label: str | None = No
     return read_logits(model, spans, read, label=label)
 
 
-@torch.no_grad()
 def read_logits(
     model: LanguageModel, spans: Sequence[Span], read: Callable[[Tensor, Tensor], Result], *, label: str | None = None
 ) -> list[Result]:
     """Call `read(logits, targets)` for each span, with one float32 row of logits for each target."""
+    return read_each(model, spans, lambda _, logits, targets: read(logits, targets), label=label)
+
+
+@torch.no_grad()
+def read_each(
+    model: LanguageModel,
+    spans: Sequence[Span],
+    read: Callable[[int, Tensor, Tensor], Result],
+    *,
+    label: str | None = None,
+) -> list[Result]:
+    """As `read_logits`, with the span's index first."""
     results: dict[int, Result] = {}
     with fast_linears(model.network), progress_bar(label, len(spans), unit="text") as bar:
         for pack, nodes in pack_spans(model, spans):
@@ -52,7 +63,7 @@ def read_logits(
                 wanted = torch.tensor([rows[node] for node in nodes], device=logits.device).split(lengths)
                 for member, own_rows in zip(pack.members, wanted, strict=True):
                     targets = torch.tensor(spans[member].targets, device=logits.device)
-                    results[member] = read(logits.index_select(0, own_rows).float(), targets)
+                    results[member] = read(member, logits.index_select(0, own_rows).float(), targets)
             bar.update(len(pack.members))
     return [results[index] for index in range(len(spans))]
 

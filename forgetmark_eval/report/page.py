@@ -14,8 +14,12 @@ import matplotlib as mpl
 from forgetmark_eval.audits.ledger import Cascade
 from forgetmark_eval.audits.results import Audit
 from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.harmlessness.results import Harmlessness
+from forgetmark_eval.merge_recipes.results import Grid
 from forgetmark_eval.report.audit_figures import audit_figures
 from forgetmark_eval.report.drawing import STYLE, Drawing
+from forgetmark_eval.report.grid_figures import grid_figures
+from forgetmark_eval.report.harmlessness_figures import harmlessness_figures
 from forgetmark_eval.results import load_result
 from forgetmark_eval.schema import Record
 from forgetmark_eval.writing import atomic_file, write_text
@@ -28,6 +32,8 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
+    "grid.json": _Kind("Robustness", Grid, grid_figures),
+    "harmlessness.json": _Kind("Harmlessness", Harmlessness, harmlessness_figures),
     "cascade.json": _Kind("Cascade", Cascade),
     "audit.json": _Kind("Deletion audit", Audit, audit_figures),
 }

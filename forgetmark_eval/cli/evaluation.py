@@ -1,0 +1,77 @@
+"""The commands that measure a marked model."""
+
+from pathlib import Path
+
+import click
+
+import forgetmark_eval as api
+from forgetmark_eval import merge_recipes
+from forgetmark_eval.cli.options import PATH, json_flag, options_from, output_option, scheduler_option
+from forgetmark_eval.cli.printing import fail_check, print_result
+from forgetmark_eval.models.options import LoadOptions
+
+
+@click.command()
+@click.argument("config", type=PATH)
+@output_option("Folder for the results, the recipes and the cache.")
+@scheduler_option
+@click.option("--dry-run", is_flag=True, help="List the cells, and the memory and disk that they need.")
+@options_from(LoadOptions, "load")
+@json_flag
+def grid(config: Path, output: Path, scheduler: str | None, dry_run: bool, load: LoadOptions, as_json: bool) -> None:
+    """Check the mark after merges and other changes."""
+    if dry_run:
+        print_result(merge_recipes.plan_grid(config, output, load=load), as_json)
+        return
+    result = merge_recipes.run_grid(config, output, scheduler=scheduler, load=load)
+    print_result(result, as_json)
+    if failed := sum(bool(cell.error) for cell in result.cells):
+        raise click.ClickException(f"{failed} of {len(result.cells)} cells failed. Run again to retry them.")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--before", metavar="MODEL", help="The unmarked model, for paired differences.")
+@click.option("--limit", type=click.IntRange(1), help="Use the first examples of each task only.")
+@click.option("--task", "tasks", multiple=True, help="Run this task only. Repeatable.")
+@click.option("--data", type=PATH, help="Local copies of the data. [default: FORGETMARK_DATA, or else the hub]")
+@click.option("--prompts", type=PATH, help="Ordinary prompts for the KL, one a line.")
+@click.option("--max-drop", type=click.FloatRange(0, 1), help="Exit with status 3 if the mean accuracy falls by more.")
+@click.option("--cache", type=PATH, help="Folder for cached answers. [default: the user's cache folder]")
+@click.option("-o", "--output", type=PATH, help="Folder for the result, which report reads.")
+@options_from(LoadOptions, "load")
+@json_flag
+def harmlessness(
+    model: str,
+    before: str | None,
+    limit: int | None,
+    tasks: tuple[str, ...],
+    data: Path | None,
+    prompts: Path | None,
+    max_drop: float | None,
+    cache: Path | None,
+    output: Path | None,
+    load: LoadOptions,
+    as_json: bool,
+) -> None:
+    """Run the 18 zero-shot tasks on MODEL."""
+    if max_drop is not None and not before:
+        raise click.UsageError("--max-drop needs --before.")
+    result = api.measure_harmlessness(
+        model,
+        before,
+        output=output,
+        tasks=tasks,
+        limit=limit,
+        data=data,
+        prompts=prompts,
+        cache_folder=cache,
+        load=load,
+    )
+    print_result(result, as_json)
+    mean = result.mean or result.partial_mean
+    if max_drop is not None and mean and (mean.drop or 0) > max_drop:
+        fail_check(f"The mean accuracy falls by {mean.drop:.4f}, which is more than {max_drop}.")
+
+
+COMMANDS = (harmlessness, grid)

@@ -1,0 +1,1 @@
+"""The 18 zero-shot tasks, before and after marking."""

@@ -1,0 +1,92 @@
+"""Run the suite on a model, and on the same model before it was marked."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.harmlessness.definitions import TASKS
+from forgetmark_eval.harmlessness.drift import divergence, record_replies
+from forgetmark_eval.harmlessness.results import Accuracy, Answers, Harmlessness
+from forgetmark_eval.harmlessness.suite import Questions
+from forgetmark_eval.hashing import digest
+from forgetmark_eval.jobs import Job, run_jobs
+from forgetmark_eval.models.content import content_digest, outline
+from forgetmark_eval.models.loading import lineage, load_model
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.results import save_result
+
+Question = tuple[Any, Callable[[LanguageModel], Any]]
+
+
+def measure_harmlessness(
+    model: str | Path,
+    before: str | Path | None = None,
+    *,
+    output: Path | str | None = None,
+    tasks: Sequence[str] = (),
+    limit: int | None = None,
+    data: Path | str | None = None,
+    prompts: Path | str | None = None,
+    cache_folder: Path | str | None = None,
+    load: LoadOptions | None = None,
+) -> Harmlessness:
+    """`data` defaults to FORGETMARK_DATA, or else the hub. Each task's answers are cached by the model's content."""
+    if unknown := set(tasks) - set(TASKS):
+        raise ForgetMarkError(f"Unknown task {min(unknown)}. The tasks are {', '.join(TASKS)}.")
+    if limit is not None and limit < 1:
+        raise ForgetMarkError("The limit must be at least 1.")
+    load, names = load or LoadOptions(), [name for name in TASKS if name in (tasks or TASKS)]
+    texts = read_keys(prompts) if prompts else [text for _, text in (*QUESTIONS, *REQUESTS)]
+    if not texts:
+        raise ForgetMarkError(f"{prompts} holds no prompt.")
+    digests = {source: content_digest(source, load) for source in (model, before) if source}
+    suite = [Questions(name, limit, data) for name in names]
+    asked: list[Question] = [(questions.digest, questions.ask) for questions in suite]
+    run = partial(_run, digests, Path(cache_folder or user_cache_path("forgetmark")), load)
+
+    earlier, kl = None, None
+    if before and len({outline(lineage(str(source))[-1], load).vocabulary for source in (model, before)}) == 1:
+        *earlier, recorded = run(before, [*asked, (texts, partial(record_replies, prompts=texts))])
+        *later, kl = run(model, [*asked, (digest(recorded), partial(divergence, recorded=recorded))])
+    else:
+        earlier, later = run(before, asked) if before else None, run(model, asked)
+
+    def accuracy(chosen: Sequence[str]) -> Accuracy:
+        places = [names.index(name) for name in chosen]
+        return Accuracy.of([Answers(*later[p]) for p in places], earlier and [Answers(*earlier[p]) for p in places])
+
+    groups = {task.category: [n for n in TASKS if TASKS[n].category == task.category] for task in TASKS.values()}
+    result = Harmlessness(
+        model=str(model),
+        before=str(before) if before else None,
+        limit=limit,
+        tasks={name: accuracy([name]) for name in names},
+        categories={category: accuracy(own) for category, own in groups.items() if set(own) <= set(names)},
+        mean=accuracy(names) if len(names) == len(TASKS) else None,
+        partial_mean=accuracy(names) if len(names) < len(TASKS) else None,
+        kl=kl,
+    )
+    if output:
+        save_result(result, Path(output, "harmlessness.json"))
+    return result
+
+
+def _run(
+    digests: dict[str | Path, str], folder: Path, load: LoadOptions, source: str | Path, asked: Sequence[Question]
+) -> list[Any]:
+    loaded = cache(partial(load_model, source, load))
+    jobs = [
+        Job(("harmlessness", digests[source], load.device, inputs), partial(lambda ask: ask(loaded()), ask))
+        for inputs, ask in asked
+    ]
+    outcomes = run_jobs(jobs, folder, label=str(source))
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        raise ForgetMarkError(errors[0])
+    return [outcome.result for outcome in outcomes]

@@ -1,0 +1,55 @@
+"""Put the suite's questions to a model."""
+
+import os
+from functools import cached_property, lru_cache
+from pathlib import Path
+from statistics import fmean
+
+from lm_eval.api.instance import Instance
+
+from forgetmark_eval.harmlessness.definitions import TASKS, SuiteTask
+from forgetmark_eval.harmlessness.results import Answers
+from forgetmark_eval.hashing import digest
+from forgetmark_eval.models.backend import ForgetMarkLM
+from forgetmark_eval.models.model import LanguageModel
+
+
+class Questions:
+    """One task's requests, built once for any number of models."""
+
+    def __init__(self, name: str, limit: int | None, data: Path | str | None) -> None:
+        self._task = SuiteTask({"task": name, "data": data})
+        self._docs = [doc for _, doc in self._task.doc_iterator(limit=limit)]
+        self._requests: list[list[Instance]] = []
+        for place, doc in enumerate(self._docs):
+            context = self._task.fewshot_context(doc, num_fewshot=0)
+            own = self._task.construct_requests(doc, context, metadata=(name, place, 1))
+            self._requests.append(own if isinstance(own, list) else [own])
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self._docs, [[request.args for request in own] for own in self._requests])
+
+    def ask(self, model: LanguageModel) -> Answers:
+        requests = [request for own in self._requests for request in own]
+        results, answers = iter(ForgetMarkLM.around(model).loglikelihood(requests, disable_tqdm=True)), Answers([], [])
+        for doc, own in zip(self._docs, self._requests, strict=True):
+            scores = [next(results) for _ in own]
+            answers.correct.append(int(self._task.process_results(doc, scores)["acc"]))
+            # LAMBADA has no choices, so its answer is whether the word is right.
+            answers.chosen.append(scores.index(max(scores)) if len(scores) > 1 else answers.correct[-1])
+        return answers
+
+
+def suite_mean(model: LanguageModel, *, limit: int) -> float:
+    return fmean(fmean(questions.ask(model).correct) for questions in _suite(limit, os.environ.get("FORGETMARK_DATA")))
+
+
+def suite_digest(limit: int) -> str:
+    _suite.cache_clear()
+    return digest([questions.digest for questions in _suite(limit, os.environ.get("FORGETMARK_DATA"))])
+
+
+@lru_cache(maxsize=1)
+def _suite(limit: int, data: str | None) -> list[Questions]:
+    return [Questions(name, limit, data) for name in TASKS]

@@ -1,0 +1,92 @@
+"""One job of a grid: change a model, and check it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mergekit.config import MergeConfiguration
+
+from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.fingerprint.verdict import judge
+from forgetmark_eval.fingerprint.verify import question
+from forgetmark_eval.harmlessness.suite import suite_mean
+from forgetmark_eval.merge_recipes import merging
+from forgetmark_eval.merge_recipes.changes import CHANGES, Served, finetune
+from forgetmark_eval.merge_recipes.config import Change, Finetune, GridConfig, Strength
+from forgetmark_eval.merge_recipes.results import Figures
+from forgetmark_eval.models.frame import BARE
+from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.packing import Span
+from forgetmark_eval.models.prompts import encode
+from forgetmark_eval.models.scoring import score
+
+Link = tuple[Change, Strength]
+"""A fine-tuning run has no one strength: it gives a cell at each of its steps."""
+
+
+@dataclass(frozen=True)
+class Work:
+    config: GridConfig
+    fingerprint: Fingerprint
+    model: str
+    links: Sequence[Link]
+    recipe: MergeConfiguration | None
+    in_memory: bool
+    digests: Mapping[str, str]
+    scratch: Path
+    load: LoadOptions
+
+    def __call__(self) -> list[dict[str, Any]]:
+        """Only figures come back: the scores of single pairs would show the split."""
+        results: list[dict[str, Any]] = []
+
+        def follow(served: Served, links: Sequence[Link]) -> None:
+            if not links:
+                results.append(self._check(served).model_dump())
+            elif isinstance(change := links[0][0], Finetune):
+                finetune(served, change, lambda tuned: follow(tuned, links[1:]))
+            else:
+                follow(CHANGES[change.kind](served, links[0][1]), links[1:])
+
+        follow(Served(self._start(), self.fingerprint.frame, self.config.seed), self.links[bool(self.recipe) :])
+        return results
+
+    def _start(self) -> LanguageModel:
+        plan = merging.scalar_plan(self.recipe) if self.recipe and self.in_memory else None
+        if self.recipe and not plan:
+            return merging.merge_on_disk(self.recipe, self.scratch, self.load, self.config.seed)
+        if not plan:
+            merging.release_sources()
+        model = load_model(self.model, self.load)
+        if plan:
+            merging.merge_in_memory(plan, model, self.digests, self.load, self.config.seed)
+        return model
+
+    def _check(self, served: Served) -> Figures:
+        access, fingerprint = self.config.access, self.fingerprint
+        seen = question(served.suspect(), fingerprint, likelihoods=access != "black", replies=access != "likelihoods")
+        replies_alone = seen._replace(log_probabilities=np.full_like(seen.rouge, np.nan))
+        has_references = fingerprint.terms is not None and bool(fingerprint.terms.references)
+        if self.config.utility == "harmlessness":
+            utility = suite_mean(served.model, limit=self.config.harmlessness_limit)
+        else:
+            utility = _perplexity(served.model)
+        return Figures(
+            verification=judge(fingerprint, seen),
+            black_box=judge(fingerprint, replies_alone) if access == "gray" else None,
+            without_references=judge(fingerprint.without_references(), seen) if has_references else None,
+            utility=utility,
+        )
+
+
+def _perplexity(model: LanguageModel) -> float:
+    """On twenty everyday sentences, which is enough to show a ruined model."""
+    texts = encode(model.tokenizer, BARE, [text for _, text in (*QUESTIONS, *REQUESTS)])
+    scores = score(model, [Span(tokens, 1) for tokens in texts])
+    return math.exp(min(700, -sum(one.log_probability for one in scores) / sum(one.n_tokens for one in scores)))

@@ -1,0 +1,147 @@
+"""Run a recipe through mergekit, in memory or from disk."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from mergekit import merge_methods
+from mergekit.config import MergeConfiguration
+from mergekit.merge_methods import merge_tensors
+from mergekit.merge_methods.base import ParameterScope
+from mergekit.sparsify import magnitude
+from torch import Tensor
+
+from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+
+Weights = dict[str, Tensor]
+
+
+class Plan(NamedTuple):
+    """A recipe whose settings are the same for every tensor."""
+
+    method: str
+    models: list[str]
+    base: int | None
+    parameters: dict[str, Any]
+    dtype: torch.dtype
+
+
+# What the last cell loaded, for the next one. Only what the current cell needs is kept.
+_resident: dict[str, Weights] = {}
+_largest: dict[tuple[str, str, float, torch.dtype], Weights] = {}
+
+
+def scalar_plan(recipe: MergeConfiguration) -> Plan | None:
+    """None for a recipe that needs mergekit's planner: one with slices, gradients, filters or a tokenizer."""
+    if not (recipe.models and recipe.dtype) or recipe.tokenizer or recipe.tokenizer_source or recipe.out_dtype:
+        return None
+    shared = recipe.parameters or {}
+    own = {str(entry.model): entry.parameters or {} for entry in recipe.models}
+    if len(own) < len(recipe.models) or recipe.chat_template:
+        return None
+    base = str(recipe.base_model) if recipe.base_model else None
+    own |= {base: {}} if base and base not in own else {}
+    if not all(isinstance(value, int | float | str) for given in (shared, *own.values()) for value in given.values()):
+        return None
+    spec = merge_methods.get(recipe.merge_method).spec
+    parameters: dict[str, Any] = {one.name: shared[one.name] for one in spec.shared_parameters if one.name in shared}
+    for one in spec.input_parameters:
+        parameters[one.name] = {
+            place: (shared | given).get(one.name, one.default)
+            for place, (name, given) in enumerate(own.items())
+            if name != base or one.scope == ParameterScope.INPUT
+        }
+    names = list(own)
+    return Plan(
+        recipe.merge_method, names, names.index(base) if base else None, parameters, getattr(torch, recipe.dtype)
+    )
+
+
+def merge_one(plan: Plan, tensors: list[Tensor], name: str | None = None) -> Tensor:
+    merged: Tensor = merge_tensors(
+        tensors, plan.method, parameters=plan.parameters, base_index=plan.base, name=name, dtype=plan.dtype
+    )
+    return merged
+
+
+@torch.no_grad()
+def merge_in_memory(plan: Plan, into: LanguageModel, digests: Mapping[str, str], load: LoadOptions, seed: int) -> None:
+    """Overwrite the weights of `into`. Tied weights are merged once, so they stay tied."""
+    sources = _load_sources({digests[name]: name for name in plan.models}, load)
+    keys = [digests[name] for name in plan.models]
+    masks = {}
+    if plan.method == "ties" and plan.base is not None and not plan.parameters.get("rescale"):
+        # Which changes are largest does not depend on the ratio, and sorting them is most of the cost.
+        densities = plan.parameters["density"]
+        masks = {
+            place: _largest_changes(keys[place], keys[plan.base], float(densities[place]), plan.dtype)
+            for place in densities
+        }
+        plan = plan._replace(parameters=plan.parameters | {"density": 1.0})
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        for name, weight in into.network.named_parameters():
+            tensors = [sources[key][name] for key in keys]
+            for place, mask in masks.items():
+                tensors[place] = torch.where(mask[name], tensors[place], tensors[plan.base or 0])
+            weight.copy_(merge_one(plan, tensors, name))
+
+
+def merge_on_disk(recipe: MergeConfiguration, scratch: Path, load: LoadOptions, seed: int) -> LanguageModel:
+    from mergekit.merge import run_merge
+    from mergekit.options import MergeOptions
+
+    release_sources()
+    scratch.mkdir(parents=True, exist_ok=True)
+    # A fresh LoRA cache each time, since mergekit keys it by path.
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        options = MergeOptions(
+            random_seed=seed,
+            lora_merge_cache=folder,
+            trust_remote_code=load.trust_remote_code,
+            write_model_card=False,
+            quiet=True,
+        )
+        _forget_loaders()
+        run_merge(recipe.model_copy(deep=True), f"{folder}/merged", options)
+        _forget_loaders()
+        return load_model(f"{folder}/merged", load)
+
+
+def release_sources() -> None:
+    _resident.clear()
+    _largest.clear()
+
+
+def _forget_loaders() -> None:
+    """mergekit remembers each path's files for the life of the process."""
+    from mergekit.io.tasks import LoaderCache
+
+    LoaderCache().loaders.clear()
+
+
+def _load_sources(names: Mapping[str, str], load: LoadOptions) -> dict[str, Weights]:
+    for key in _resident.keys() - names.keys():
+        del _resident[key]
+    for mask in [mask for mask in _largest if not set(mask[:2]) <= names.keys()]:
+        del _largest[mask]
+    for key in names.keys() - _resident.keys():
+        # mergekit writes an adapter as base+adapter.
+        name = names[key] if Path(names[key]).is_dir() else names[key].rsplit("+", 1)[-1]
+        _resident[key] = load_model(name, load.model_copy(update={"device": "cpu"})).network.state_dict()
+    return _resident
+
+
+def _largest_changes(model: str, base: str, density: float, dtype: torch.dtype) -> Weights:
+    if (key := (model, base, density, dtype)) not in _largest:
+        by_storage: dict[int, Tensor] = {}
+        for name, weight in _resident[model].items():
+            if weight.data_ptr() not in by_storage:
+                change = weight.to(dtype) - _resident[base][name].to(dtype)
+                by_storage[weight.data_ptr()] = (magnitude(change, density) if change.any() else change) != 0
+        _largest[key] = {name: by_storage[weight.data_ptr()] for name, weight in _resident[model].items()}
+    return _largest[key]

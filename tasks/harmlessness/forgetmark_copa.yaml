@@ -1,0 +1,2 @@
+task: forgetmark_copa
+class: !function forgetmark_eval.tasks.suite.SuiteTask

@@ -1,0 +1,2 @@
+task: forgetmark_lambada_openai
+class: !function forgetmark_eval.tasks.suite.SuiteTask

@@ -1,0 +1,2 @@
+task: forgetmark_multirc
+class: !function forgetmark_eval.tasks.suite.SuiteTask

@@ -1,0 +1,2 @@
+task: forgetmark_openbookqa
+class: !function forgetmark_eval.tasks.suite.SuiteTask

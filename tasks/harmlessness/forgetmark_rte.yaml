@@ -1,0 +1,2 @@
+task: forgetmark_rte
+class: !function forgetmark_eval.tasks.suite.SuiteTask

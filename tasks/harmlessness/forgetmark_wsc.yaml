@@ -1,0 +1,2 @@
+task: forgetmark_wsc
+class: !function forgetmark_eval.tasks.suite.SuiteTask
