@@ -58,6 +58,8 @@ def run_cascade(config: CascadeConfig | Path | str, output: Path | str, *, load:
 
 def _load_held_out(config: CascadeConfig, dataset: Dataset) -> list[Item]:
     place = "source" if Path(config.held_out).suffix or Path(config.held_out).is_absolute() else "split"
+    if place == "split" and Path(config.data.source).is_file():
+        raise ForgetMarkError(f"held_out is {config.held_out!r}, but a file has no splits. Name another file.")
     data = config.data.model_copy(update={place: config.held_out, "id": None, "rows": config.held_out_rows})
     items = load_dataset(data).items
     if dataset.labels and (unknown := {item.answer for item in items} - set(dataset.labels)):

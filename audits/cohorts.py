@@ -41,7 +41,12 @@ class Cohort:
         self.too_few_shadows = sum(turn.too_few_shadows for turn in self._turns)
         self.trimmed = any(turn.trimmed for turn in self._turns)
         target = np.repeat(np.arange(len(rows)), [len(own.example) for own in rows])
-        self.sample = Sample(self.rows.member, self.rows.example, target, shares_shadows=fit is not None)
+        run = target * len(scores.runs) + self.rows.run
+        self.sample = Sample(self.rows.member, self.rows.example, target, run, shares_shadows=fit is not None)
+
+    @property
+    def has_unmatched_run(self) -> bool:
+        return not np.isin(self.sample.run[self.sample.member], self.sample.run[~self.sample.member]).all()
 
     def log_ratios(self, view: Floats) -> Floats:
         """`view` has one row for each combination of stages that the attacker looks at."""

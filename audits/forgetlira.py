@@ -78,6 +78,7 @@ class _Attacks:
         excess = min(leads, key=lambda lead: lead.value)
         gain = auc.minus(sample.auc(np.sum([self.singles[stage][0] for stage in stages], axis=0)))
         return ratios, self.measure(ratios, self.axes[stages]) | {
+            "before_deletion": bool(self.cohort.rows.deleted.max() > stages[0]),
             "excess": excess.value,
             "excess_ci": sample.least_interval(leads),
             "detectable_excess": sample.detectable(excess),
@@ -103,7 +104,7 @@ class _Attacks:
 
 class _Auditor:
     def __init__(self, scores: Scores, targets: list[int], fit: Fit) -> None:
-        self.scores, self.targets = scores, targets
+        (self.scores, self.clipped), self.targets = scores.without_outliers(), targets
         self.fit = fit if len(scores.models) > 1 else None
         self.deletions = sorted(set(np.unique(scores.deleted[np.isin(scores.model, targets)]).tolist()) - {UNSEEN})
         self.cohorts: dict[tuple[int, ...], _Attacks | None] = {}
@@ -117,7 +118,7 @@ class _Auditor:
             if attacks := self._cohort(0, stage):
                 ratios = attacks.singles[stage][0]
                 stages[name] = Result(**attacks.measure(ratios, attacks.axes[[stage]]))
-                self.plots.curves[name] = attacks.sample.curve(ratios)
+                self.plots.curves[name] = {name: attacks.sample.curve(ratios)}
         if not stages:
             raise ForgetMarkError(
                 self.skipped[0] if self.skipped else "The target has no example with the role forget."
@@ -163,7 +164,8 @@ class _Auditor:
         delta = Result(**attacks.measure(attacks.cohort.log_ratios(view), view))
         figures |= {"from": self.scores.stages[first], "to": self.scores.stages[second]}
         pair = PairResult(cohort=cohort, delta=delta, **figures)
-        self.plots.curves[pair.name] = attacks.sample.curve(ratios)
+        attacked = {pair.first: attacks.singles[first][0], pair.to: attacks.singles[second][0], pair.name: ratios}
+        self.plots.curves[pair.name] = {name: attacks.sample.curve(own) for name, own in attacked.items()}
         self.plots.deltas[pair.name] = attacks.histogram(view)
         return pair
 
@@ -179,7 +181,14 @@ class _Auditor:
             ),
             "The intervals are for this one target model, and not for its training recipe.": len(self.targets) == 1,
             f"{unseen:,} unseen examples cannot resolve an FPR of {unresolved}: that is under ten of them.": unresolved,
-            f'{left_out:,} examples are left out for having too few "in" or "out" shadows.': left_out,
+            f'{left_out:,} audited scores are left out for having too few "in" or "out" shadows.': left_out,
+            f"{self.clipped:,} scores lie far outside all others and were clipped. Look for stand-ins like -9999.": (
+                self.clipped
+            ),
+            "Attacks on examples deleted after the first stage also see a model that still had them as training data. "
+            "Even exact unlearning cannot bring those to 0.5, so --fail-above ignores them.": self.deletions[-1] > 0,
+            "A run has forget examples and no unseen ones, so a difference between runs can look like a leak. "
+            "Score unseen examples in every run.": any(cohort.has_unmatched_run for cohort in cohorts),
             "The number of shadows depended on an example's role, as with exactly balanced masks. They were trimmed "
             "to equal counts.": any(cohort.trimmed for cohort in cohorts),
         }

@@ -49,6 +49,9 @@ class Deletion:
 
 
 def teach(teacher: Release, items: Sequence[Item]) -> dict[Item, float]:
+    """An example that does not fit after an ICUL teacher's prompt has no loss to align to."""
+    room = teacher.model.context_length
+    items = [item for item, length in zip(items, teacher.lengths(items), strict=True) if length <= room]
     return {item: reading.loss for item, reading in zip(items, teacher.read(items), strict=True)}
 
 
@@ -61,6 +64,10 @@ def retrain(provider: Provider, deletion: Deletion) -> Release:
 
 
 def in_context(provider: Provider, deletion: Deletion) -> Release:
+    return replace(provider.original(), prompt=icul_prompt(provider, deletion))
+
+
+def icul_prompt(provider: Provider, deletion: Deletion) -> str:
     """The forget examples with wrong labels, then support examples with right ones."""
     random, labels = np.random.default_rng(deletion.seed), provider.labels
     wrong = [
@@ -68,7 +75,7 @@ def in_context(provider: Provider, deletion: Deletion) -> Release:
         for text, answer in deletion.forget
     ]
     support = deletion.retained(provider, provider.recipe.icul.support)
-    return replace(provider.original(), prompt="\n".join(map(as_line, wrong + support)))
+    return "\n".join(map(as_line, wrong + support))
 
 
 def lora(provider: Provider, deletion: Deletion) -> Release:

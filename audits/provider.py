@@ -58,8 +58,11 @@ class Provider:
         safetensors.torch.load_model(model.network, self._weights)
         return Release(model, self.labels)
 
+    def untuned(self) -> Release:
+        return Release(self._load_base(), self.labels)
+
     def finetune(self, items: Sequence[Item], seed: int) -> Release:
-        release, settings = Release(self._load_base(), self.labels), self.recipe.finetune
+        release, settings = self.untuned(), self.recipe.finetune
         spans = dict(zip(items, release.spans(items), strict=True))
         steps = [
             Step([Example(spans[item], mean_nll, 1 / len(batch)) for item in batch], rate)

@@ -43,23 +43,33 @@ class Release:
     """The lines that in-context unlearning puts before each query."""
 
     def spans(self, items: Sequence[Item]) -> list[Span]:
+        spans = self._encode(items)
+        self.require_fits(max((len(span.tokens) for span in spans), default=0))
+        return spans
+
+    def _encode(self, items: Sequence[Item]) -> list[Span]:
         tokenizer = self.model.tokenizer
         frame = LABEL_FRAME if self.labels else own_frame(tokenizer)
         if not self.prompt:
-            spans = encode_pairs(tokenizer, frame, items)
-            self.model.require_fits(max((len(span.tokens) for span in spans), default=0))
-            return spans
+            return encode_pairs(tokenizer, frame, items)
         # The long prompt is tokenised once. Its last line gives each query its left context.
         last = self.prompt.rsplit("\n", 1)[-1]
         head, anchor = encode(tokenizer, BARE, [self.prompt, last])
         tails = encode_pairs(tokenizer, frame.model_copy(update={"before": last + "\n"}), items)
-        spans = [Span(head + tokens[len(anchor) :], start + len(head) - len(anchor)) for tokens, start in tails]
-        if (longest := max(len(span.tokens) for span in spans)) > self.model.context_length:
+        return [Span(head + tokens[len(anchor) :], start + len(head) - len(anchor)) for tokens, start in tails]
+
+    def lengths(self, items: Sequence[Item]) -> list[int]:
+        """The tokens that reading each item needs, with its longest label."""
+        by_label = [self._encode([Item(text, label) for text, _ in items]) for label in self.labels]
+        return [max(len(span.tokens) for span in own) for own in zip(*by_label or [self._encode(items)], strict=True)]
+
+    def require_fits(self, length: int) -> None:
+        if self.prompt and length > self.model.context_length:
             raise ContextOverflowError(
-                f"The ICUL prompt and its query need {longest} tokens, and the context of {self.model.name} holds "
+                f"The ICUL prompt and its query need {length} tokens, and the context of {self.model.name} holds "
                 f"{self.model.context_length}. Use fewer deletions, or another mechanism."
             )
-        return spans
+        self.model.require_fits(length)
 
     def read(self, items: Sequence[Item]) -> list[Reading]:
         if not self.labels:

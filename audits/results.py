@@ -47,6 +47,8 @@ class JointResult(Result):
     """An attack on several stages at once, compared with attacks on each alone, for the same examples."""
 
     cohort: str
+    before_deletion: bool
+    """Whether a stage that it sees still had these examples as training data, which no unlearning can undo."""
     excess: float
     excess_ci: Interval
     detectable_excess: float
@@ -83,7 +85,8 @@ class Histogram(Record):
 
 
 class Plots(Record):
-    curves: dict[str, list[tuple[float, float]]] = Field(default_factory=dict)
+    curves: dict[str, dict[str, list[tuple[float, float]]]] = Field(default_factory=dict)
+    """For each pair, the curves of its cohort."""
     deltas: dict[str, Histogram] = Field(default_factory=dict)
 
 
@@ -130,7 +133,9 @@ class Audit(Record):
 
     @property
     def highest_auc(self) -> float:
-        attacks = (*self.stages.values(), *self.pairs, *(pair.delta for pair in self.pairs), *self.sequences)
+        """Of the attacks that exact unlearning would bring to 0.5."""
+        joint = [result for result in (*self.pairs, *self.sequences) if not result.before_deletion]
+        attacks = (*self.stages.values(), *joint, *(pair.delta for pair in self.pairs if not pair.before_deletion))
         return max(attack.auc for attack in attacks)
 
     def sheets(self) -> list[Sheet]:

@@ -43,6 +43,7 @@ class Sample:
     example: Indices
     target: Indices
     """Numbered from 0. Each has members and non-members."""
+    run: Indices
     shares_shadows: bool
 
     def auc(self, scores: Floats) -> Estimate:
@@ -78,7 +79,7 @@ class Sample:
     def tpr(self, scores: Floats, fpr: float) -> tuple[float, Interval] | tuple[None, None]:
         """None if `fpr` is less than one non-member. The interval counts the doubt about the threshold too."""
         outside, inside = np.sort(scores[~self.member])[::-1], scores[self.member]
-        if len(outside) * fpr < 1:
+        if self._distinct(~self.member) * fpr < 1:
             return None, None
         threshold = outside[int(fpr * len(outside))]
         rate, (low, high) = self._rate(scores > threshold, self.member)
@@ -104,23 +105,36 @@ class Sample:
         return list(zip(fpr.round(6).tolist(), tpr.round(6).tolist(), strict=True))
 
     def _error(self, estimate: Estimate, tail: float = _TAIL) -> tuple[float, float]:
-        """The standard error, clustered by example and by target, and the quantile that goes with it."""
+        """The standard error, clustered by example and by target or run, and the quantile that goes with it."""
         targets, clusters = len(estimate.by_target), self._distinct(slice(None))
         variance = _sum_of_squares(self.example, estimate.influence) * clusters / max(1, clusters - 2)
         freedom = max(1.0, min(self._distinct(self.member), self._distinct(~self.member)) - 1.0)
         if targets > 1:
-            between = float(estimate.by_target.var(ddof=1)) / targets
             # When targets are each other's shadows, the noise of two models enters twice: once in each role.
             variance *= 2 if self.shares_shadows else 1
+            between, groups = float(estimate.by_target.var(ddof=1)) / targets, targets
+            freedom = min(freedom, targets - 1)
+        else:
+            between, groups = self._between_runs(estimate.influence)
+        if between > 0:
             variance += max(0.0, between - float(estimate.influence @ estimate.influence))
-            if between > 0:
-                freedom = min(freedom, (targets - 1) * max(1.0, variance / between) ** 2)
+            freedom = min(freedom, (groups - 1) * max(1.0, variance / between) ** 2)
         return math.sqrt(variance), float(special.stdtrit(freedom, 1 - tail))
+
+    def _between_runs(self, influence: Floats) -> tuple[float, int]:
+        """Each forget batch is unlearned apart, so its examples share that run's luck."""
+        inside, outside = (np.bincount(self.run, role) / role.sum() for role in (self.member, ~self.member))
+        if (runs := int(np.count_nonzero(inside))) < 2:
+            return 0.0, 1
+        # Where unseen examples crowd into few runs, those runs' luck is unknown, and is taken to be like the others'.
+        spread = (np.bincount(self.run, influence * self.member)[inside > 0] / inside[inside > 0]).var(ddof=1)
+        unmatched = np.square((outside - inside).clip(min=0)).sum()
+        return _sum_of_squares(self.run, influence) * runs / (runs - 1) + float(spread * unmatched), runs
 
     def _rate(self, flagged: Mask, rows: Mask, about: float | None = None) -> tuple[float, Interval]:
         rate, count = float(flagged[rows].mean()), int(rows.sum())
         errors = (flagged[rows] - rate) / count
-        variance = max(_sum_of_squares(group[rows], errors) for group in (self.example, self.target))
+        variance = max(_sum_of_squares(group[rows], errors) for group in (self.example, self.target, self.run))
         size = min(count, rate * (1 - rate) / variance) if variance else self._distinct(rows)
         return rate, _wilson(rate if about is None else about, size, _Z)
 

@@ -47,6 +47,16 @@ class Scores:
         columns: dict[str, Any] = {name: np.hstack([getattr(part, name) for part in parts]) for name in _BY_ROW}
         return replace(parts[0], **columns)
 
+    def without_outliers(self) -> tuple[Self, int]:
+        """Clip scores that lie a whole range outside the central 99%. One such would ruin a pooled variance."""
+        if not self.values.size:
+            return self, 0
+        ends = [np.quantile(row, (0.005, 0.995), method="nearest") for row in self.values]
+        low, high = np.array(ends).T[..., None]
+        reach = np.where(high > low, high - low, np.inf)
+        count = int(np.count_nonzero((self.values < low - reach) | (self.values > high + reach)))
+        return (replace(self, values=self.values.clip(low - reach, high + reach)) if count else self), count
+
     @property
     def member(self) -> Mask:
         return self.deleted > UNSEEN

@@ -10,7 +10,7 @@ import numpy as np
 
 from forgetmark_eval.audits.config import AuditConfig, Checkpoint, Stage
 from forgetmark_eval.audits.data import Item
-from forgetmark_eval.audits.mechanisms import MECHANISMS, Deletion, Lesson, teach
+from forgetmark_eval.audits.mechanisms import MECHANISMS, Deletion, Lesson, icul_prompt, teach
 from forgetmark_eval.audits.provider import Provider
 from forgetmark_eval.audits.releases import Release
 from forgetmark_eval.hashing import derive_seed
@@ -34,6 +34,13 @@ class Row(NamedTuple):
     """What making this release cost."""
 
 
+class _Batch(NamedTuple):
+    run: int
+    deletions: dict[str, Deletion]
+    scored: list[int]
+    unseen: list[int]
+
+
 @dataclass(frozen=True)
 class Shadow:
     config: AuditConfig
@@ -53,25 +60,43 @@ class Shadow:
         provider = Provider(
             config, self.labels, training, base_digest=self.base_digest, cache=self.cache, load=self.load
         )
-        provider.original()
         size = config.stages[-1].deletions
-        starts = range(0, len(trained) - size + 1, size)[: config.batches]
-        with progress_bar(f"Model {self.number}", len(starts), unit="batch") as bar:
-            for run, start in enumerate(starts):
-                rows += self._serve(provider, run, trained[start : start + size], unseen[start : start + size])
+        batches = [
+            self._batch(provider, run, trained[start : start + size], unseen[start : start + size])
+            for run, start in enumerate(range(0, len(trained) - size + 1, size)[: config.batches])
+        ]
+        self._require_prompts_fit(provider, batches)
+        provider.original()
+        with progress_bar(f"Model {self.number}", len(batches), unit="batch") as bar:
+            for batch in batches:
+                rows += self._serve(provider, batch)
                 bar.update()
         return rows
 
-    def _serve(self, provider: Provider, run: int, batch: list[int], unseen: list[int]) -> Iterator[Row]:
-        config, places = self.config, {item: place for place, item in enumerate(self.pool)}
-        # Stages that differ only in RSD get the same batches, which makes their comparison fair.
-        seeds = {s.name: derive_seed(provider.key, run, s.mechanism, s.deletions) for s in config.stages}
+    def _batch(self, provider: Provider, run: int, forget: list[int], unseen: list[int]) -> _Batch:
+        stages, places = self.config.stages, {item: place for place, item in enumerate(self.pool)}
+        # Stages that differ only in RSD get the same seed, which makes their comparison fair.
         deletions = {
-            stage.name: Deletion([self.pool[place] for place in batch[: stage.deletions]], seeds[stage.name])
-            for stage in config.stages
+            stage.name: Deletion(
+                [self.pool[place] for place in forget[: stage.deletions]],
+                derive_seed(provider.key, run, stage.mechanism, stage.deletions),
+            )
+            for stage in stages
         }
-        watched = replace(deletions[config.stages[-1].name], seed=run).retained(provider)[:_RETAIN_SAMPLE]
-        scored = batch + [places[item] for item in watched] + unseen
+        watched = replace(deletions[stages[-1].name], seed=run).retained(provider)[:_RETAIN_SAMPLE]
+        return _Batch(run, deletions, forget + [places[item] for item in watched] + unseen, unseen)
+
+    def _require_prompts_fit(self, provider: Provider, batches: Sequence[_Batch]) -> None:
+        """Before the fine-tuning, which is the long part."""
+        for stage in self.config.stages:
+            if stage.mechanism == "icul":
+                untuned = provider.untuned()
+                for batch in batches:
+                    release = replace(untuned, prompt=icul_prompt(provider, batch.deletions[stage.name]))
+                    release.require_fits(max(release.lengths([self.pool[place] for place in batch.scored])))
+
+    def _serve(self, provider: Provider, batch: _Batch) -> Iterator[Row]:
+        config, (run, deletions, scored, unseen) = self.config, batch
         lessons: dict[str, Lesson] = {}
         for stage in config.stages:
             deletion, start = replace(deletions[stage.name], lesson=lessons.get(stage.name)), time.perf_counter()
@@ -90,7 +115,7 @@ def _lessons(teacher: Release, students: Sequence[Stage], wanted: list[list[Item
     """The teacher scores each example once, however many stages learn from it."""
     losses = teach(teacher, list(dict.fromkeys(item for items in wanted for item in items))) if students else {}
     return {
-        student.name: Lesson(student.rsd, {item: losses[item] for item in items})
+        student.name: Lesson(student.rsd, {item: losses[item] for item in items if item in losses})
         for student, items in zip(students, wanted, strict=True)
         if student.rsd
     }

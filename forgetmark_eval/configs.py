@@ -42,16 +42,16 @@ def read_config(kind: type[Config], source: Config | Path | str) -> Config:
     return kind.parse(data, source=str(path), folder=path.resolve().parent)
 
 
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
+def beside_config(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "", path.expanduser())
 
 
 def _folder_or_hub_name(name: str, info: ValidationInfo) -> str:
-    local = _beside_config(Path(name), info)
+    local = beside_config(Path(name), info)
     return str(local.resolve()) if local.exists() or name.startswith((".", "/", "~")) else name
 
 
-FilePath = Annotated[Path, AfterValidator(_beside_config)]
+FilePath = Annotated[Path, AfterValidator(beside_config)]
 """Relative to the config file."""
 Location = Annotated[str, AfterValidator(_folder_or_hub_name)]
 """A path relative to the config file, or else a hub name."""

@@ -66,7 +66,11 @@ def _read_csv(
     """The header is the line, and the delimiter the one, that shows the most of the required names."""
     wanted = {name.strip().casefold() for name in required}
     readings = [
-        (row, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        (
+            row,
+            delimiter,
+            next(csv.reader([line[: csv.field_size_limit() - 1]], delimiter=delimiter, skipinitialspace=True), []),
+        )
         for row, line in enumerate(head or [""])
         for delimiter in ",;\t"
     ]
@@ -91,6 +95,8 @@ def _read_csv(
 
 def _read_json(path: Path, head: list[str], required: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
     def part(records: list[object]) -> pd.DataFrame:
+        if not all(isinstance(record, dict) for record in records):
+            raise ValueError("each of its rows must be a JSON object.")
         frame = pd.DataFrame(records, dtype=object)
         names = _match(frame.columns, required, optional, str(path))
         return frame[list(names)].astype("str").rename(columns=names)

@@ -13,7 +13,7 @@ from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import judge
 from forgetmark_eval.fingerprint.verify import question
-from forgetmark_eval.harmlessness.suite import suite_mean
+from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.merge_recipes import merging
 from forgetmark_eval.merge_recipes.changes import CHANGES, Served, finetune
 from forgetmark_eval.merge_recipes.config import Change, Finetune, GridConfig, Strength
@@ -41,6 +41,7 @@ class Work:
     digests: Mapping[str, str]
     scratch: Path
     load: LoadOptions
+    suite: Suite | None
 
     def __call__(self) -> list[dict[str, Any]]:
         """Only figures come back: the scores of single pairs would show the split."""
@@ -63,7 +64,9 @@ class Work:
             return merging.merge_on_disk(self.recipe, self.scratch, self.load, self.config.seed)
         if not plan:
             merging.release_sources()
-        model = load_model(self.model, self.load)
+        # mergekit takes the configuration and the tokenizer from the base.
+        source = merging.loadable(plan.models[plan.base]) if plan and plan.base is not None else self.model
+        model = load_model(source, self.load)
         if plan:
             merging.merge_in_memory(plan, model, self.digests, self.load, self.config.seed)
         return model
@@ -73,15 +76,11 @@ class Work:
         seen = question(served.suspect(), fingerprint, likelihoods=access != "black", replies=access != "likelihoods")
         replies_alone = seen._replace(log_probabilities=np.full_like(seen.rouge, np.nan))
         has_references = fingerprint.terms is not None and bool(fingerprint.terms.references)
-        if self.config.utility == "harmlessness":
-            utility = suite_mean(served.model, limit=self.config.harmlessness_limit)
-        else:
-            utility = _perplexity(served.model)
         return Figures(
             verification=judge(fingerprint, seen),
             black_box=judge(fingerprint, replies_alone) if access == "gray" else None,
             without_references=judge(fingerprint.without_references(), seen) if has_references else None,
-            utility=utility,
+            utility=self.suite.mean(served.model) if self.suite else _perplexity(served.model),
         )
 
 

@@ -1,11 +1,12 @@
 """The config of `grid`. Imports no torch."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from forgetmark_eval.configs import FilePath, Location
+from forgetmark_eval.configs import FilePath, Location, beside_config
 from forgetmark_eval.schema import Record
 
 MAX_CELLS = 10_000
@@ -13,6 +14,11 @@ Strength = float | int | str | None
 
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+def _recipe(name: str, info: ValidationInfo) -> str:
+    path = beside_config(Path(name), info)
+    return str(path.resolve()) if path.suffix else name
 
 
 class _Change(Record):
@@ -32,7 +38,7 @@ class _Change(Record):
 
 class Merge(_Change):
     kind: Literal["merge"]
-    method: Location
+    method: Annotated[str, AfterValidator(_recipe)]
     """The name of a recipe that ships, or the path of your own."""
     donor: Location
     base: Location | None = None

@@ -112,6 +112,11 @@ def merge_on_disk(recipe: MergeConfiguration, scratch: Path, load: LoadOptions, 
         return load_model(f"{folder}/merged", load)
 
 
+def loadable(name: str) -> str:
+    """mergekit writes an adapter as base+adapter."""
+    return name if Path(name).is_dir() else name.rsplit("+", 1)[-1]
+
+
 def release_sources() -> None:
     _resident.clear()
     _largest.clear()
@@ -130,9 +135,9 @@ def _load_sources(names: Mapping[str, str], load: LoadOptions) -> dict[str, Weig
     for mask in [mask for mask in _largest if not set(mask[:2]) <= names.keys()]:
         del _largest[mask]
     for key in names.keys() - _resident.keys():
-        # mergekit writes an adapter as base+adapter.
-        name = names[key] if Path(names[key]).is_dir() else names[key].rsplit("+", 1)[-1]
-        _resident[key] = load_model(name, load.model_copy(update={"device": "cpu"})).network.state_dict()
+        _resident[key] = load_model(
+            loadable(names[key]), load.model_copy(update={"device": "cpu"})
+        ).network.state_dict()
     return _resident
 
 

@@ -1,4 +1,4 @@
-"""Check everything that a grid needs, and list its jobs, before any weights are loaded."""
+"""Check everything that a grid needs, and list its jobs, before any of them runs."""
 
 import importlib.util
 import math
@@ -13,18 +13,18 @@ from mergekit.config import MergeConfiguration
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.terms import Fingerprint
-from forgetmark_eval.harmlessness.suite import suite_digest
+from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.jobs import Job
 from forgetmark_eval.merge_recipes.cells import Link, Work
 from forgetmark_eval.merge_recipes.changes import read_template
 from forgetmark_eval.merge_recipes.config import MAX_CELLS, Change, Finetune, GridConfig, Merge, Subject, chain
-from forgetmark_eval.merge_recipes.merging import scalar_plan
+from forgetmark_eval.merge_recipes.merging import loadable, scalar_plan
 from forgetmark_eval.merge_recipes.recipes import all_the_same, expand
 from forgetmark_eval.merge_recipes.results import Cell
 from forgetmark_eval.models.content import Outline, content_digest, outline
 from forgetmark_eval.models.dialogues import read_dialogues
-from forgetmark_eval.models.loading import lineage
+from forgetmark_eval.models.loading import lineage, load_model
 from forgetmark_eval.models.options import LoadOptions
 
 # The libraries, and the keys and values of a wave of replies.
@@ -47,8 +47,8 @@ class Planner:
         self.outlines: dict[str, Outline] = {}
         self.inputs = {link: self._inputs(link) for change in config.changes for link in chain(change)}
         self.settings = config.model_dump(include={"access", "utility", "seed"})
-        if config.utility == "harmlessness":
-            self.settings["suite"] = suite_digest(config.harmlessness_limit)
+        self.suite = Suite.from_environment(config.harmlessness_limit) if config.utility == "harmlessness" else None
+        self.settings["suite"] = self.suite and self.suite.digest
 
     def jobs(self) -> list[Planned]:
         config = self.config
@@ -59,9 +59,7 @@ class Planner:
 
     def _of_subject(self, subject: Subject) -> Iterator[Planned]:
         fingerprint = load_fingerprint(subject.fingerprint)
-        target = subject.target or (fingerprint.terms.target.name if fingerprint.terms else None)
-        if target is None:
-            raise ForgetMarkError(f"{subject.fingerprint} names no unmarked model. Give {subject.name} a target.")
+        target = subject.target or self._named_target(subject, fingerprint)
         for marked, model in [(True, subject.model), (False, target)][: 1 + self.config.negative_control]:
             for change in (None, *self.config.changes):
                 links = list(chain(change))
@@ -72,6 +70,16 @@ class Planner:
                     recipe = recipes[fixed[0]] if recipes else None
                     yield self._plan(cell, fingerprint, model, list(zip(links, fixed, strict=True)), recipe)
 
+    def _named_target(self, subject: Subject, fingerprint: Fingerprint) -> str:
+        """The name is as it was typed for `construct`, and may since have come to mean another model."""
+        named = fingerprint.terms.target if fingerprint.terms else None
+        light = self.load.model_copy(update={"device": "cpu", "dtype": "bfloat16"})
+        if named is None or load_model(named.name, light).identity() != named.weights_sha256:
+            raise ForgetMarkError(
+                f"{subject.fingerprint} names no model with its target's weights. Give {subject.name} a target."
+            )
+        return named.name
+
     def _recipes(self, merge: Merge, model: str, target: str, marked: bool) -> dict[Any, MergeConfiguration]:
         roles = {"marked": model, "donor": merge.donor, "base": merge.base or target}
         names = {role: self._register(name) for role, name in roles.items()}
@@ -79,7 +87,7 @@ class Planner:
         first = recipes[merge.ratios[0]]
         for other in map(str, first.referenced_models()):
             if other not in self.digests:
-                self.digests[other] = self.digests[self._register(other.rsplit("+", 1)[-1])]
+                self.digests[other] = self.digests[self._register(loadable(other))]
             if not (first.tokenizer or first.tokenizer_source or first.slices):
                 self._outline(names["marked"]).require_same(self._outline(other), model, other)
         if not all_the_same(merge.method, list(recipes.values()), self.digests) or len(recipes) == 1:
@@ -112,7 +120,9 @@ class Planner:
             recipe and (self._with_digests(recipe.model_dump(mode="json")), in_memory),
         )
         scratch = self.output.resolve() / "scratch" / "merges"
-        work = Work(self.config, fingerprint, model, links, recipe, in_memory, self.digests, scratch, self.load)
+        work = Work(
+            self.config, fingerprint, model, links, recipe, in_memory, self.digests, scratch, self.load, self.suite
+        )
         strengths = product(*(sorted(set(c.steps)) if isinstance(c, Finetune) else [s] for c, s in links))
         return Planned(
             Job(inputs, work),
@@ -154,4 +164,6 @@ class Planner:
 
     @staticmethod
     def _strength_input(change: Change, strength: Any) -> Any:
+        if change.kind == "merge":
+            return None  # The recipe holds it.
         return read_template(strength) if change.kind == "template" else strength

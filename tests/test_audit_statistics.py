@@ -60,7 +60,7 @@ def test_the_pair_is_a_gaussian_on_the_two_vector():
 def test_auc_equals_scikit_learn_with_ties():
     random = np.random.default_rng(0)
     member, scores = random.random(300) < 0.3, random.integers(5, size=300).astype(float)
-    sample = Sample(member, np.arange(300), np.zeros(300, int), shares_shadows=False)
+    sample = Sample(member, np.arange(300), np.zeros(300, int), np.zeros(300, int), shares_shadows=False)
     assert sample.auc(scores).value == pytest.approx(roc_auc_score(member, scores))
 
 
@@ -120,7 +120,9 @@ def test_retained_examples_are_never_out_and_cohorts_are_apart():
     kept = (frame.role == "forget") & (frame.example % 10 == 1)
     frame.loc[later | kept, "role"] = "retain"
     frame.loc[later | kept, "score"] += 5
-    both, second = audit_scores(frame, "0").pairs
+    audit = audit_scores(frame, "0")
+    both, second = audit.pairs
+    assert audit.highest_auc < 0.56
     assert (both.cohort, covers(both.auc_ci, 0.5), second.cohort, second.auc > 0.99) == ("both", True, "second", True)
 
 
@@ -152,7 +154,7 @@ def test_small_samples_are_reported():
     audit = audit_arrays(scores, forget, stages=STAGES)
     result, lacking = audit.stages["lora"], int((forget[1:].sum(axis=0) % 3 == 0).sum())
     assert (result.tpr_at_1pct_fpr, result.n_too_few_shadows) == (None, lacking)
-    assert f"{lacking} examples are left out" in " ".join(audit.notes)
+    assert f"{lacking} audited scores are left out" in " ".join(audit.notes)
 
 
 @pytest.mark.parametrize(
@@ -227,3 +229,35 @@ def test_the_command_does_not_import_torch(tmp_path):
     code = f"import sys; sys.modules['torch'] = None; from forgetmark_eval.cli import main; main({arguments})"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
     assert json.loads(output)["n_shadows"] == 10
+
+
+@pytest.mark.parametrize("unseen_in_one_run", [False, True])
+def test_one_targets_interval_counts_the_luck_of_its_runs(unseen_in_one_run):
+    covered = 0
+    for seed in range(40):
+        frame = table(examples=500, seed=seed).eval("run = example % 5")
+        forget, luck = (frame.role == "forget").to_numpy(), np.random.default_rng(seed).standard_normal(5)
+        frame["run"] *= forget if unseen_in_one_run else 1
+        frame["score"] += np.where(frame.model == 0, luck[frame.run] * (forget | unseen_in_one_run) / 2, forget)
+        audit = audit_scores(frame[frame.stage == "lora"], "0")
+        covered += covers(audit.stages["lora"].auc_ci, 0.5)
+    assert (covered >= 35, "no unseen ones" in audit.notes[-1]) == (True, unseen_in_one_run)
+
+
+def test_one_wild_score_hides_no_leak():
+    scores, forget = simulate((1.5, 1.5))
+    clean = audit_arrays(scores, forget, stages=STAGES)
+    scores[3, 7] = -9999
+    audit = audit_arrays(scores, forget, stages=STAGES)
+    assert (audit.pairs[0].auc, "2 scores lie far" in audit.notes[-1]) == (
+        pytest.approx(clean.pairs[0].auc, abs=0.01),
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"a": 1}\nnull', "JSON object"), ("x" * 200_000, "no column")], ids=range(2)
+)
+def test_other_files_are_not_tables(text, message, tmp_path):
+    (tmp_path / "scores").write_text(text)
+    assert message in error_of("audit", "scores", tmp_path / "scores", "--target", "m")

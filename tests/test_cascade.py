@@ -169,6 +169,7 @@ def test_bad_configs_are_named(settings, tmp_path):
     cases = [
         ("overlaps the held-out set", "cascade", served),
         ("not in the training data", "cascade", served | {"requests": [[64]]}),
+        ("a file has no splits", "cascade", served | {"held_out": "validation"}),
         ("epoch: unknown field", "cascade", served | {"finetune": {"epoch": 1}}),
         ("no column 'class'", "cascade", served | {"data": data | {"label": "class"}}),
         ("an earlier stage as teacher", "audit run", {"stages": [stage | {"mechanism": "full", "rsd": {}}]}),

@@ -14,9 +14,10 @@ import torch
 import yaml
 from commands import error_of, run, run_json
 from distributed import LocalCluster
-from tiny import PAIRS, save_tiny
+from tiny import PAIRS, fingerprint_for, save_tiny
 
 from forgetmark_eval import LoadOptions, load_model, verify
+from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.merge_recipes import cells, merging
 from forgetmark_eval.merge_recipes.changes import Served, prune, quantize
 from forgetmark_eval.merge_recipes.recipes import expand
@@ -202,6 +203,7 @@ def test_bad_grids_are_refused_before_any_work(models, config, tmp_path):
     other = load_model(models["donor"])
     other.tokenizer.add_tokens(["<new>"])
     save_model(other, tmp_path / "other")
+    (tmp_path / "ties").mkdir()
     (tmp_path / "fixed.yaml").write_text("merge_method: passthrough\nmodels:\n  - model: ${marked}\n")
     cases = {
         "ratio: unknown field": merge(models, "task", 0.5, ratio=1),
@@ -218,3 +220,16 @@ def test_bad_grids_are_refused_before_any_work(models, config, tmp_path):
     for message, change in cases.items():
         assert message in error_of(*config(change))
     assert not (tmp_path / "out").exists()
+
+
+def test_a_control_that_is_its_own_base_is_merged_once(models, config, tmp_path):
+    run_json(*config(merge(models, "ties", 0.2, 0.5, 0.8), access="likelihoods"))
+    assert len(list(tmp_path.glob("out/cache/*.json"))) == 4 + 2
+
+
+def test_a_target_whose_weights_changed_is_refused(tmp_path):
+    save_fingerprint(fingerprint_for(save_tiny(tmp_path / "target"), PAIRS[:2]), tmp_path / "fingerprint.json")
+    save_tiny(tmp_path / "target", seed=1)
+    subject = {"name": "mine", "fingerprint": "fingerprint.json", "model": "target"}
+    (tmp_path / "grid.yaml").write_text(yaml.safe_dump({"fingerprints": [subject], "changes": [{"kind": "quantize"}]}))
+    assert "target's weights" in error_of("grid", tmp_path / "grid.yaml", "-o", tmp_path / "out")

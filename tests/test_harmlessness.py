@@ -19,7 +19,7 @@ from forgetmark_eval import load_model, tasks
 from forgetmark_eval.harmlessness import compare, definitions
 from forgetmark_eval.harmlessness.definitions import TASKS, SuiteTask
 from forgetmark_eval.harmlessness.results import paired_interval
-from forgetmark_eval.harmlessness.suite import suite_mean
+from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.models.adapters import save_model
 from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.scoring import mean_nll
@@ -150,7 +150,7 @@ def test_the_group_the_command_and_the_grid_give_one_unweighted_mean(data, tiny_
     mean = np.mean(list(expected.values()))
     expected |= {f"forgetmark_harmlessness_{name}": own["acc"] for name, own in result["categories"].items()}
     assert ours == theirs == pytest.approx(expected | {"forgetmark_harmlessness": mean})
-    assert result["mean"]["acc"] == suite_mean(load_model(tiny_base), limit=9) == pytest.approx(mean)
+    assert result["mean"]["acc"] == Suite.from_environment(9).mean(load_model(tiny_base)) == pytest.approx(mean)
 
 
 def test_damage_fails_max_drop_and_the_earlier_scores_are_cached(data, tiny_base, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from forgetmark_eval.harmlessness.suite import Questions
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.jobs import Job, run_jobs
 from forgetmark_eval.models.content import content_digest, outline
-from forgetmark_eval.models.loading import lineage, load_model
+from forgetmark_eval.models.loading import choose_device, lineage, load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.results import save_result
@@ -83,7 +83,10 @@ def _run(
 ) -> list[Any]:
     loaded = cache(partial(load_model, source, load))
     jobs = [
-        Job(("harmlessness", digests[source], load.device, inputs), partial(lambda ask: ask(loaded()), ask))
+        Job(
+            ("harmlessness", digests[source], choose_device(load.device).type, inputs),
+            partial(lambda ask: ask(loaded()), ask),
+        )
         for inputs, ask in asked
     ]
     outcomes = run_jobs(jobs, folder, label=str(source))

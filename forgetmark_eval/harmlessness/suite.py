@@ -4,9 +4,11 @@ import os
 from functools import cached_property, lru_cache
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple, Self
 
 from lm_eval.api.instance import Instance
 
+from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.harmlessness.definitions import TASKS, SuiteTask
 from forgetmark_eval.harmlessness.results import Answers
 from forgetmark_eval.hashing import digest
@@ -41,15 +43,26 @@ class Questions:
         return answers
 
 
-def suite_mean(model: LanguageModel, *, limit: int) -> float:
-    return fmean(fmean(questions.ask(model).correct) for questions in _suite(limit, os.environ.get("FORGETMARK_DATA")))
+class Suite(NamedTuple):
+    """Names the questions, so that a worker can build the same ones."""
 
+    limit: int
+    data: str | None
+    digest: str
 
-def suite_digest(limit: int) -> str:
-    _suite.cache_clear()
-    return digest([questions.digest for questions in _suite(limit, os.environ.get("FORGETMARK_DATA"))])
+    @classmethod
+    def from_environment(cls, limit: int) -> Self:
+        folder = os.environ.get("FORGETMARK_DATA")
+        draft = cls(limit, str(Path(folder).expanduser().resolve()) if folder else None, "")
+        return draft._replace(digest=digest([Questions(name, limit, draft.data).digest for name in TASKS]))
+
+    def mean(self, model: LanguageModel) -> float:
+        return fmean(fmean(questions.ask(model).correct) for questions in _build(self))
 
 
 @lru_cache(maxsize=1)
-def _suite(limit: int, data: str | None) -> list[Questions]:
-    return [Questions(name, limit, data) for name in TASKS]
+def _build(suite: Suite) -> list[Questions]:
+    tasks = [Questions(name, suite.limit, suite.data) for name in TASKS]
+    if digest([questions.digest for questions in tasks]) != suite.digest:
+        raise ForgetMarkError("This worker's copy of the harmlessness data differs. Give every worker the same files.")
+    return tasks

@@ -12,10 +12,10 @@ _MOST_PANELS = 12
 
 def audit_figures(audit: Audit) -> Iterator[Drawing]:
     pairs = sorted(audit.pairs, key=lambda pair: -pair.excess)[:_MOST_PANELS]
-    groups = {pair.name: [pair.first, pair.to, pair.name] for pair in pairs} or {"": list(audit.stages)}
+    groups = [pair.name for pair in pairs] or list(audit.stages)
     figure, all_axes = panels(len(groups))
-    for axes, (title, names) in zip(all_axes, groups.items(), strict=True):
-        curves = {name: np.array(audit.plots.curves[name]) for name in names if name in audit.plots.curves}
+    for axes, title in zip(all_axes, groups, strict=True):
+        curves = {name: np.array(points) for name, points in audit.plots.curves[title].items()}
         lowest = min(0.01, *(curve[0, 0] for curve in curves.values()))
         lines = [axes.plot(*curve.T)[0] for curve in curves.values()]
         axes.plot([lowest, 1], [lowest, 1], ":", color="grey")
@@ -23,7 +23,7 @@ def audit_figures(audit: Audit) -> Iterator[Drawing]:
         log_axis(axes, "y")
         axes.set(title=title, xlabel="False positive rate", ylabel="True positive rate")
         axes.set(xlim=(lowest, 1), ylim=(lowest, 1))
-        axes.legend(lines, ["both" if name == title else name for name in curves], loc="lower right")
+        axes.legend(lines, ["both" if name == title and pairs else name for name in curves], loc="lower right")
     yield Drawing("ROC curves", "The dotted line is no leak. Pairs with the greatest excess come first.", figure)
 
     if pairs:
