@@ -39,7 +39,7 @@ def configs(data):
         "50": {"stages": stages(50, ("icul", None), *plain, *chain), "batches": 3},
         "controls": {"stages": stages(256, ("none", None), ("retrain", None)), "batches": 1},
         "sweep": {"stages": stages(100, plain[0], *sweep), "batches": 1, "shadows": 3},
-        "ag-news": {"stages": stages(24, ("icul", None), *plain, aligned), "batches": 2, "shadows": 5, "data": news},
+        "ag-news": {"stages": stages(16, ("icul", None), *plain, aligned), "batches": 3, "shadows": 5, "data": news},
     }
 
 

@@ -8,9 +8,9 @@ import torch
 from common import INSTRUCT, timed
 
 import forgetmark_eval as fm
+from forgetmark_eval.fingerprint.examination import examine
 from forgetmark_eval.fingerprint.observation import observe
 from forgetmark_eval.fingerprint.selection import select_pairs, value_decoding
-from forgetmark_eval.fingerprint.verify import examine
 from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.generation import Reply, draw_uniforms
 from forgetmark_eval.models.sampling import choose_tokens

@@ -9,19 +9,22 @@ if TYPE_CHECKING:
     from forgetmark_eval.errors import ForgetMarkError
     from forgetmark_eval.fingerprint.construct import construct
     from forgetmark_eval.fingerprint.embed import Embedding, embed
-    from forgetmark_eval.fingerprint.file import load_fingerprint
+    from forgetmark_eval.fingerprint.evidence import check_evidence
+    from forgetmark_eval.fingerprint.file import load_fingerprint, seal
     from forgetmark_eval.fingerprint.keys import write_keys
     from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions, KeyOptions
     from forgetmark_eval.fingerprint.terms import Fingerprint
     from forgetmark_eval.fingerprint.verdict import Verification
     from forgetmark_eval.fingerprint.verify import verify
+    from forgetmark_eval.fingerprint.verify_api import verify_api
     from forgetmark_eval.harmlessness.compare import measure_harmlessness
     from forgetmark_eval.harmlessness.results import Harmlessness
     from forgetmark_eval.models.loading import load_model
-    from forgetmark_eval.models.options import LoadOptions
+    from forgetmark_eval.models.options import ApiOptions, LoadOptions
     from forgetmark_eval.report.page import write_report
 
 __all__ = [
+    "ApiOptions",
     "ConstructOptions",
     "EmbedOptions",
     "Embedding",
@@ -31,13 +34,16 @@ __all__ = [
     "KeyOptions",
     "LoadOptions",
     "Verification",
+    "check_evidence",
     "construct",
     "embed",
     "load_fingerprint",
     "load_model",
     "measure_harmlessness",
     "run_demo",
+    "seal",
     "verify",
+    "verify_api",
     "write_keys",
     "write_report",
 ]
@@ -49,16 +55,18 @@ __getattr__ = lazy_exports(
         "errors": ["ForgetMarkError"],
         "fingerprint.construct": ["construct"],
         "fingerprint.embed": ["Embedding", "embed"],
-        "fingerprint.file": ["load_fingerprint"],
+        "fingerprint.file": ["load_fingerprint", "seal"],
         "fingerprint.keys": ["write_keys"],
         "fingerprint.options": ["ConstructOptions", "EmbedOptions", "KeyOptions"],
         "fingerprint.terms": ["Fingerprint"],
         "fingerprint.verdict": ["Verification"],
         "fingerprint.verify": ["verify"],
         "models.loading": ["load_model"],
-        "models.options": ["LoadOptions"],
+        "models.options": ["ApiOptions", "LoadOptions"],
         "report.page": ["write_report"],
         "harmlessness.compare": ["measure_harmlessness"],
         "harmlessness.results": ["Harmlessness"],
+        "fingerprint.evidence": ["check_evidence"],
+        "fingerprint.verify_api": ["verify_api"],
     },
 )

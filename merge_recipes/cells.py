@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from mergekit.config import MergeConfiguration
 
+from forgetmark_eval.fingerprint.examination import question
 from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import judge
-from forgetmark_eval.fingerprint.verify import question
 from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.merge_recipes import merging
 from forgetmark_eval.merge_recipes.changes import CHANGES, Served, finetune

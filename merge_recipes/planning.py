@@ -114,7 +114,7 @@ class Planner:
         tuning = sum(3 * (c.method == "full") + bool(c.then) for c, _ in links if isinstance(c, Finetune))
         inputs = (
             self.settings,
-            fingerprint.commitment or digest(fingerprint.pairs),
+            fingerprint.identity,
             self.digests[name],
             [(self.inputs[change], self._strength_input(change, strength)) for change, strength in links],
             recipe and (self._with_digests(recipe.model_dump(mode="json")), in_memory),

@@ -12,10 +12,10 @@ from typing import Any
 from lm_eval.api.model import LM
 
 from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.examination import examine
 from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import Verification
-from forgetmark_eval.fingerprint.verify import examine
 from forgetmark_eval.models.harness import harness_suspect
 from forgetmark_eval.tasks.requests import Doc, ServedTask
 

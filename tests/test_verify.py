@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from forgetmark_eval import Fingerprint, ForgetMarkError, verify
-from forgetmark_eval.fingerprint.verify import examine
+from forgetmark_eval.fingerprint.examination import examine
 
 
 class Scripted:

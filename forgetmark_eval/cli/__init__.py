@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forgetmark_eval.cli import audits, evaluation, fingerprint, reports
+from forgetmark_eval.cli import audits, evaluation, fingerprint, reports, verification
 from forgetmark_eval.errors import ForgetMarkError
 
 
@@ -45,5 +45,11 @@ def main() -> None:
     logger.setLevel(logging.INFO)
 
 
-for _command in (*fingerprint.COMMANDS, *evaluation.COMMANDS, *audits.COMMANDS, *reports.COMMANDS):
+for _command in (
+    *fingerprint.COMMANDS,
+    *verification.COMMANDS,
+    *evaluation.COMMANDS,
+    *audits.COMMANDS,
+    *reports.COMMANDS,
+):
     main.add_command(_command)

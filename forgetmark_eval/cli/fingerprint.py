@@ -1,7 +1,6 @@
 """The commands of a model's owner."""
 
 from pathlib import Path
-from typing import Literal
 
 import click
 
@@ -9,7 +8,7 @@ import forgetmark_eval as api
 from forgetmark_eval.cli.options import PATH, json_flag, options_from, output_option
 from forgetmark_eval.cli.printing import p_value, percent, print_json, print_table
 from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions, KeyOptions
-from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.options import ApiOptions, LoadOptions, is_url
 
 fingerprint_option = click.option("--fingerprint", type=PATH, required=True, help="The file that construct wrote.")
 
@@ -32,14 +31,21 @@ def demo(output: Path, load: LoadOptions, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--assistant", required=True, metavar="MODEL", help="The model that writes the questions.")
+@click.option(
+    "--assistant", required=True, metavar="MODEL", help="The model, or a server's URL, that writes the questions."
+)
 @output_option("File to write, one key a line.", "keys.jsonl")
 @options_from(KeyOptions, "options")
 @options_from(LoadOptions, "load")
+@options_from(ApiOptions, "server")
 @json_flag
-def keys(assistant: str, output: Path, options: KeyOptions, load: LoadOptions, as_json: bool) -> None:
+def keys(
+    assistant: str, output: Path, options: KeyOptions, load: LoadOptions, server: ApiOptions, as_json: bool
+) -> None:
     """Write and screen a secret pool of questions."""
-    written = api.write_keys(assistant, output, options=options, load=load)
+    if is_url(assistant):
+        click.echo("The server's operator will know every key that it writes.", err=True)
+    written = api.write_keys(assistant, output, options=options, load=load, api=server)
     if as_json:
         print_json({"keys": str(output), "count": len(written)})
     else:
@@ -69,6 +75,9 @@ def construct(
         print_json(
             {"fingerprint": str(output), "n_marked": options.n, "n_control": options.n, "commitment": commitment}
         )
+    elif options.public_source:
+        click.echo(f"Wrote a draft of {2 * options.n} pairs to {output}. Publish this commitment now: {commitment}")
+        click.echo("When the public value has appeared, give it to forgetmark seal.")
     else:
         click.echo(
             f"Wrote {options.n} marked and {options.n} control pairs to {output}. Keep it secret, and back it up."
@@ -106,34 +115,17 @@ def embed(
 
 
 @click.command()
-@click.argument("suspect")
-@fingerprint_option
-@click.option("--access", type=click.Choice(["gray", "black"]), default="gray", help="black uses replies alone.")
-@click.option("--system-prompt", help="Ask under this system prompt. The result is exploratory.")
-@options_from(LoadOptions, "load")
+@click.argument("draft", type=PATH)
+@click.option("--public-value", required=True, metavar="HEX", help="What the draft's public source published.")
+@output_option("File to write. It is never overwritten.")
 @json_flag
-def verify(
-    suspect: str,
-    fingerprint: Path,
-    access: Literal["gray", "black"],
-    system_prompt: str | None,
-    load: LoadOptions,
-    as_json: bool,
-) -> None:
-    """Test whether SUSPECT carries the mark. The status is 0 whatever the verdict."""
-    result = api.verify(suspect, fingerprint, access=access, system_prompt=system_prompt, load=load)
+def seal(draft: Path, public_value: str, output: Path, as_json: bool) -> None:
+    """Draw the split of a DRAFT from a public random value."""
+    commitment = api.seal(draft, public_value, output).commitment
     if as_json:
-        print_json(result.model_dump())
-        return
-    print_table(
-        [
-            ("", f"Marked ({result.n_marked})", f"Controls ({result.n_control})", "p-value"),
-            ("FSR_prb", percent(result.fsr_prb), percent(result.control_fsr_prb), p_value(result.p_gray)),
-            ("FSR_rouge", percent(result.fsr_rouge), percent(result.control_fsr_rouge), p_value(result.p_black)),
-            ("FSR", percent(result.fsr), percent(result.control_fsr), p_value(result.p_value)),
-        ]
-    )
-    click.echo(f"\nVerdict: {result.verdict}. {result.reason}\nCommitment: {result.commitment or '-'}")
+        print_json({"fingerprint": str(output), "commitment": commitment})
+    else:
+        click.echo(f"Wrote {output}. Keep it and the draft secret, and back it up.")
 
 
-COMMANDS = (demo, keys, construct, embed, verify)
+COMMANDS = (demo, keys, construct, seal, embed)

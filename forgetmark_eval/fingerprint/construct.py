@@ -76,6 +76,7 @@ def construct(
         selection=options.selection,
         nonce=secrets.token_hex(32),
         pairs=tuple(pairs),
+        public_source=options.public_source,
     )
     fingerprint = Fingerprint.from_terms(terms)
     if output is not None:

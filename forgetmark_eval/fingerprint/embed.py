@@ -70,7 +70,7 @@ def embed(
             "Embed it in that model, or construct a fingerprint for this one."
         )
     settings = options.model_dump(exclude={"max_rounds", "gradient_checkpointing"})
-    run = digest(identity, fingerprint.commitment, fingerprint.pairs, dialogues, settings)
+    run = digest(identity, fingerprint.identity, dialogues, settings)
     checkpoint, finished = work / f"{run[:32]}.pt", work / f"{run[:32]}.finished"
     if not finished.exists():
         require_new_folder(adapter)

@@ -1,8 +1,9 @@
 """Save and open fingerprint files, and read the pair files of the paper's authors."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.options import MAX_PAIRS
@@ -13,52 +14,87 @@ from forgetmark_eval.writing import write_text
 
 FORMAT_VERSION = 1
 FingerprintSource = str | Path | Fingerprint
+_PUBLIC_VALUE = "[0-9a-f]{32,}"
 _RESTORE = "Restore it from a backup."
 
 
-class _Stored(Record):
+class StoredFingerprint(Record):
     format: Literal["forgetmark-fingerprint"]
     format_version: int
     commitment: str
+    public_value: str | None = None
+    seal: str | None = None
+    """Shows an edit of the public value, which the commitment cannot cover."""
     terms: Terms
+
+    @classmethod
+    def of(cls, fingerprint: Fingerprint) -> Self:
+        if fingerprint.terms is None or fingerprint.commitment is None:
+            raise ForgetMarkError("A bare list of pairs cannot be saved as a fingerprint. Make one with construct.")
+        return cls(
+            format="forgetmark-fingerprint",
+            format_version=FORMAT_VERSION,
+            commitment=fingerprint.commitment,
+            public_value=fingerprint.public_value,
+            seal=fingerprint.identity if fingerprint.public_value else None,
+            terms=fingerprint.terms,
+        )
+
+    def open(self, name: str, *, draft: bool = False) -> Fingerprint:
+        # A value that the terms do not announce would let a claimant search for a split after committing.
+        value = self.public_value if self.terms.public_source else None
+        fingerprint = Fingerprint.from_terms(self.terms, value)
+        if self != self.of(fingerprint):
+            raise ForgetMarkError(f"{name} was edited: its contents no longer give its commitment. {_RESTORE}")
+        return _in_state(fingerprint, name, draft)
 
 
 def save_fingerprint(fingerprint: Fingerprint, path: Path | str) -> None:
     """Write a file that only its owner can read. An existing file is never replaced."""
-    if fingerprint.terms is None or fingerprint.commitment is None:
-        raise ForgetMarkError("A bare list of pairs cannot be saved as a fingerprint. Make one with construct.")
-    stored = _Stored(
-        format="forgetmark-fingerprint",
-        format_version=FORMAT_VERSION,
-        commitment=fingerprint.commitment,
-        terms=fingerprint.terms,
-    )
-    text = json.dumps(stored.model_dump(mode="json"), indent=1, ensure_ascii=False) + "\n"
-    write_text(Path(path), text, private=True, overwrite=False)
+    stored = StoredFingerprint.of(fingerprint).model_dump(mode="json", exclude_none=True)
+    write_text(Path(path), json.dumps(stored, indent=1, ensure_ascii=False) + "\n", private=True, overwrite=False)
 
 
 def load_fingerprint(source: FingerprintSource) -> Fingerprint:
     """Open a fingerprint, derive its split again, and refuse it if it was edited."""
+    return _load(source, draft=False)
+
+
+def seal(draft: FingerprintSource, public_value: str, output: Path | str) -> Fingerprint:
+    """Draw the split of a fingerprint that was constructed with a public source."""
+    # One spelling, so that a claimant cannot try several.
+    value = "".join(public_value.split()).lower().removeprefix("0x")
+    if not re.fullmatch(_PUBLIC_VALUE, value):
+        raise ForgetMarkError("The public value must be at least 32 hexadecimal digits. Paste all of it.")
+    terms = StoredFingerprint.of(_load(draft, draft=True)).terms
+    save_fingerprint(fingerprint := Fingerprint.from_terms(terms, value), output)
+    return fingerprint
+
+
+def _load(source: FingerprintSource, *, draft: bool) -> Fingerprint:
     if isinstance(source, Fingerprint):
-        return source
+        return _in_state(source, "This fingerprint", draft)
     path = Path(source)
     records = read_records(path)
     head = records[0] if len(records) == 1 and isinstance(records[0], dict) else {}
-    if head.keys() & {"format", "terms"}:
-        return _open_stored(head, path)
-    return _open_pairs(head.get("fingerprint_set", records), path)
-
-
-def _open_stored(data: dict[str, Any], path: Path) -> Fingerprint:
-    if data.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if not head.keys() & {"format", "terms"}:
+        return _open_pairs(head.get("fingerprint_set", records), path)
+    if head.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise ForgetMarkError(
-            f"{path} has format version {data['format_version']}, and this release reads version {FORMAT_VERSION}. "
+            f"{path} has format version {head['format_version']}, and this release reads version {FORMAT_VERSION}. "
             "Upgrade forgetmark-eval."
         )
-    stored = _Stored.parse(data, source=f"{path} was edited or damaged. {_RESTORE} First bad field")
-    fingerprint = Fingerprint.from_terms(stored.terms)
-    if fingerprint.commitment != stored.commitment:
-        raise ForgetMarkError(f"{path} was edited: its contents no longer give its commitment. {_RESTORE}")
+    stored = StoredFingerprint.parse(head, source=f"{path} was edited or damaged. {_RESTORE} First bad field")
+    return stored.open(str(path), draft=draft)
+
+
+def _in_state(fingerprint: Fingerprint, name: str, draft: bool) -> Fingerprint:
+    if fingerprint.is_draft and not draft:
+        raise ForgetMarkError(
+            f"{name} still awaits its public value. Run forgetmark seal, and use the file that it writes."
+        )
+    if draft and not fingerprint.is_draft:
+        raise ForgetMarkError(f"{name} already has its split. Only construct --public-source makes a draft to seal.")
     return fingerprint
 
 
@@ -75,4 +111,4 @@ def _open_pairs(records: Any, path: Path) -> Fingerprint:
                 "Give the file that construct wrote."
             )
         pairs.append((key, value))
-    return Fingerprint(tuple(pairs), marked=(True,) * len(pairs))
+    return Fingerprint(tuple(pairs), marked=(True,) * len(pairs), query_order=tuple(range(len(pairs))))

@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from forgetmark_eval.fingerprint.examples import QUESTIONS, TOPICS
 from forgetmark_eval.fingerprint.options import MAX_KEYS, KeyOptions
 from forgetmark_eval.fingerprint.screening import screen_keys
 from forgetmark_eval.hashing import derive_seed
-from forgetmark_eval.models.frame import BARE
+from forgetmark_eval.models.frame import BARE, PLAIN
 from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.loading import ModelSource, load_model
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.options import ApiOptions, LoadOptions, is_url
 from forgetmark_eval.models.prompts import encode
 from forgetmark_eval.models.sampling import Decoding
 from forgetmark_eval.reading import read_records, read_text, text_field
@@ -25,6 +26,8 @@ from forgetmark_eval.writing import require_new, write_text
 
 _ATTEMPTS = 6
 _LINES_PER_EXAMPLE_SET = 64
+_LABEL = "Writing keys"
+_REQUEST = 'Write one new factual question about {}, in the style of "{}" Reply with the question alone.'
 _LINE_END = re.compile(r"(?<=[?\uff1f])|\n")
 _JSON_START = re.compile(r'\s*(?:\[\s*["{]|\{\s*"|(?:"(?:[^"\\\n]|\\.)*"\s*)+\Z)')
 _LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d{1,5}[.)])\s+")
@@ -36,33 +39,57 @@ def write_keys(
     *,
     options: KeyOptions | None = None,
     load: LoadOptions | None = None,
+    api: ApiOptions | None = None,
 ) -> list[str]:
-    """Have `assistant` write a screened pool of questions, and save it to `output`, one a line."""
+    """Have a model, or a server at a URL, write a screened pool of questions. `output` gets one a line."""
     options = options or KeyOptions()
     if output is not None:
         require_new(Path(output))
-    model = load_model(assistant, load)
+    name, tokenizer, write = _writer(assistant, options.max_tokens, load, api or ApiOptions())
     seed = secrets.randbits(128) if options.seed is None else options.seed
     public = [question for _, question in QUESTIONS]
     keys: list[str] = []
     for attempt in range(_ATTEMPTS):
         count = (options.count - len(keys)) * 3 // 2 + 16
-        lines = write_lines(model, QUESTIONS, count, options.max_tokens, derive_seed(seed, attempt), "Writing keys")
+        lines = write(count, derive_seed(seed, attempt))
         screened = screen_keys(
-            [*public, *keys, *(line for line in lines if line.endswith(("?", "\uff1f")))], model.tokenizer, options
+            [*public, *keys, *(line for line in lines if line.endswith(("?", "\uff1f")))], tokenizer, options
         )
         keys = [key for key in screened if key not in public][: options.count]
         if len(keys) == options.count:
             break
     else:
         raise ForgetMarkError(
-            f"{model.name} wrote only {len(keys)} usable keys of the {options.count} needed. "
+            f"{name} wrote only {len(keys)} usable keys of the {options.count} needed. "
             "Use a stronger assistant, or your own list of keys."
         )
     if output is not None:
         text = "".join(json.dumps({"question": key}, ensure_ascii=False) + "\n" for key in keys)
         write_text(Path(output), text, private=True, overwrite=False)
     return keys
+
+
+def _writer(
+    assistant: ModelSource, max_tokens: int, load: LoadOptions | None, api: ApiOptions
+) -> tuple[str, Any, Callable[[int, int], list[str]]]:
+    """The assistant's name, its tokenizer if we have it, and a function from a count and a seed to lines."""
+    if not is_url(assistant):
+        model = load_model(assistant, load)
+        return model.name, model.tokenizer, lambda n, seed: write_lines(model, QUESTIONS, n, max_tokens, seed, _LABEL)
+    from forgetmark_eval.models.api import Server  # Takes a second to import.
+
+    server = Server(str(assistant), api)
+    server.require_answers(PLAIN)
+
+    def write(count: int, seed: int) -> list[str]:
+        random = np.random.default_rng(seed)
+        requests = [
+            _REQUEST.format(random.choice(TOPICS), QUESTIONS[random.integers(len(QUESTIONS))][1]) for _ in range(count)
+        ]
+        replies = server.ask_all(lambda request: server.reply(request, PLAIN, 2 * max_tokens, 1), requests, _LABEL)
+        return [_LIST_MARKER.sub("", line).strip(' "*') for reply in replies for line in (reply or "").splitlines()]
+
+    return server.address, None, write
 
 
 def write_lines(

@@ -4,10 +4,18 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.schema import Record
 
 MAX_KEYS = 50_000
 MAX_PAIRS = 5_000
+Access = Literal["gray", "black"]
+
+
+def uses_likelihoods(access: Access) -> bool:
+    if access not in ("gray", "black"):
+        raise ForgetMarkError(f"Unknown access {access!r}. Use gray or black.")
+    return access == "gray"
 
 
 class KeyLimits(Record):
@@ -40,6 +48,11 @@ class ConstructOptions(KeyLimits):
     alpha: float = Field(default=1e-6, gt=0, le=1e-3, description="The p-value at or below which verify says match.")
     seed: int | None = Field(
         default=None, description="Seeds keys and values, never the split. Secret and random by default."
+    )
+    public_source: str | None = Field(
+        default=None,
+        min_length=8,
+        description="Name a future public random value, such as a beacon's round. Then seal draws the split from it.",
     )
 
 

@@ -14,9 +14,13 @@ _BLOCK = 512
 
 
 def screen_keys(keys: Sequence[str], tokenizer: Any, limits: KeyLimits) -> list[str]:
-    """The usable keys, in their order and with whitespace tidied."""
+    """The usable keys, in their order and with whitespace tidied. With no tokenizer, words count as tokens."""
     tidy = [key for key in (" ".join(key.split()) for key in keys) if words(key) and "\ufffd" not in key]
-    encoded = tokenizer(tidy, add_special_tokens=False, verbose=False)["input_ids"] if tidy else []
+    encoded = (
+        tokenizer(tidy, add_special_tokens=False, verbose=False)["input_ids"]
+        if tidy and tokenizer
+        else map(words, tidy)
+    )
     sized = [key for key, ids in zip(tidy, encoded, strict=True) if limits.min_tokens <= len(ids) <= limits.max_tokens]
     return [sized[index] for index in distinct(sized)]
 

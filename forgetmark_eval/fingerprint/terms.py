@@ -41,6 +41,8 @@ class Terms(Record):
     selection: Literal["entropy", "random"]
     nonce: str = Field(pattern="^[0-9a-f]{64}$")
     pairs: tuple[Pair, ...] = Field(min_length=2, max_length=2 * MAX_PAIRS)
+    public_source: str | None = None
+    """Where the public random value is to appear. Committing to it leaves the claimant no choice of values."""
 
     @model_validator(mode="after")
     def _one_score_for_each_model(self) -> Self:
@@ -59,19 +61,34 @@ class Fingerprint:
     """None for a bare list of pairs, which has no controls."""
     commitment: str | None = None
     """Safe to publish: it binds the terms and the split, and reveals neither."""
+    public_value: str | None = None
+    query_order: tuple[int, ...] = ()
+    """The order in which a server is asked. It is drawn apart from the split."""
 
     @classmethod
-    def from_terms(cls, terms: Terms) -> Self:
-        """The split is a function of the terms, so nobody chooses it."""
+    def from_terms(cls, terms: Terms, public_value: str | None = None) -> Self:
+        """The split is a function of the terms and of any public value, so nobody chooses it."""
         secret = digest("forgetmark terms", terms.model_dump(mode="json", exclude_defaults=True))
-        order = sorted(range(len(terms.pairs)), key=lambda index: digest("forgetmark split", secret, index))
-        chosen = set(order[: len(order) // 2])
+        seed = digest(secret, public_value) if public_value else secret
+        split, order = (_shuffle(len(terms.pairs), f"forgetmark {use}", seed) for use in ("split", "order"))
+        chosen = set(split[: len(split) // 2])
         return cls(
             pairs=tuple((pair.key, pair.value) for pair in terms.pairs),
-            marked=tuple(index in chosen for index in range(len(order))),
+            marked=tuple(index in chosen for index in range(len(split))),
             terms=terms,
             commitment=digest("forgetmark commitment", secret),
+            public_value=public_value,
+            query_order=tuple(order),
         )
+
+    @property
+    def is_draft(self) -> bool:
+        """It still awaits its public value, so its split is not the final one."""
+        return bool(self.terms and self.terms.public_source and not self.public_value)
+
+    @property
+    def identity(self) -> str:
+        return digest(self.commitment, self.public_value, self.pairs)
 
     @property
     def frame(self) -> Frame | None:
@@ -92,3 +109,7 @@ class Fingerprint:
 
     def __repr__(self) -> str:
         return f"Fingerprint(pairs={len(self.pairs)}, commitment={self.commitment!r})"
+
+
+def _shuffle(count: int, use: str, seed: str) -> list[int]:
+    return sorted(range(count), key=lambda index: digest(use, seed, index))

@@ -16,6 +16,8 @@ Verdict = Literal["match", "no_match", "inconclusive"]
 # Always two, even if one test ran: otherwise trying each kind of access in turn would raise the error rate.
 _TESTS = 2
 _FAILING_CONTROLS = 0.5
+_SELF_ATTESTED = "This is self-attested: it convinces others only as far as they trust that the split was drawn once."
+_PUBLICLY_DRAWN = "Check that the commitment was published first, and that the public value is its source's."
 
 
 class Verification(Record):
@@ -36,9 +38,12 @@ class Verification(Record):
     control_fsr_rouge: float | None
     n_marked: int
     n_control: int
+    n_asked: int
     n_scored: int
     n_replied: int
     commitment: str | None
+    public_source: str | None
+    public_value: str | None
     exploratory: bool
 
 
@@ -53,17 +58,20 @@ def smallest_n(alpha: float) -> int:
     return next(n for n in count(1) if _TESTS * smallest_p_value(n, n) <= alpha)
 
 
-def judge(fingerprint: Fingerprint, observation: Observation, *, exploratory: bool = False) -> Verification:
+def judge(
+    fingerprint: Fingerprint, observation: Observation, *, exploratory: bool = False, looks: int = 1
+) -> Verification:
     """`exploratory` says that the prompts were not the committed ones, so the figures decide nothing."""
     labels, terms = np.array(fingerprint.marked), fingerprint.terms
     scores, rouge = observation
     marked, control = success_rates(scores[labels], rouge[labels]), success_rates(scores[~labels], rouge[~labels])
     gray = black = _Test(None, None)
     if terms:
-        gray = _test(scores, [pair.log_probabilities for pair in terms.pairs], labels, control.probability, terms)
-        black = _test(rouge, [pair.rouge for pair in terms.pairs], labels, control.rouge, terms)
+        level = terms.alpha / (_TESTS * looks)
+        gray = _test(scores, [pair.log_probabilities for pair in terms.pairs], labels, control.probability, level)
+        black = _test(rouge, [pair.rouge for pair in terms.pairs], labels, control.rouge, level)
     p_values = [test.p_value for test in (gray, black) if test.p_value is not None]
-    p_value = min(1.0, _TESTS * min(p_values)) if p_values else None
+    p_value = min(1.0, _TESTS * looks * min(p_values)) if p_values else None
     verdict, reason = _decide(p_value, (gray, black), terms, exploratory)
     return Verification(
         verdict=verdict,
@@ -80,20 +88,23 @@ def judge(fingerprint: Fingerprint, observation: Observation, *, exploratory: bo
         control_fsr_rouge=control.rouge,
         n_marked=int(labels.sum()),
         n_control=int((~labels).sum()),
+        n_asked=len(labels),
         n_scored=int(np.isfinite(scores).sum()),
         n_replied=int(np.isfinite(rouge).sum()),
         commitment=fingerprint.commitment,
+        public_source=terms.public_source if terms else None,
+        public_value=fingerprint.public_value,
         exploratory=exploratory,
     )
 
 
 def _test(
-    scores: Floats, stored: list[tuple[float, ...]], labels: Labels, control_fsr: float | None, terms: Terms
+    scores: Floats, stored: list[tuple[float, ...]], labels: Labels, control_fsr: float | None, level: float
 ) -> _Test:
     usable = ~np.isnan(scores)
     labels = labels[usable]
     p_value = rank_sum_p_value(residuals(scores[usable], np.array(stored)[usable]), labels) if usable.any() else None
-    if _TESTS * smallest_p_value(int(labels.sum()), int((~labels).sum())) > terms.alpha:
+    if smallest_p_value(int(labels.sum()), int((~labels).sum())) > level:
         return _Test(p_value, f"Only {len(labels)} of {len(scores)} pairs got a usable reply: too few to show a mark.")
     if control_fsr is not None and control_fsr >= _FAILING_CONTROLS:
         return _Test(p_value, "The suspect fails the control pairs as well, so a mark could not be seen.")
@@ -108,10 +119,8 @@ def _decide(
     if exploratory:
         return "inconclusive", "The prompt is not the committed one, so these figures are exploratory."
     if p_value is not None and p_value <= terms.alpha:
-        return "match", (
-            "The marked pairs are forgotten far more than the controls. "
-            "This is self-attested: it convinces others only as far as they trust that the split was drawn once."
-        )
+        trust = _PUBLICLY_DRAWN if terms.public_source else _SELF_ATTESTED
+        return "match", f"The marked pairs are forgotten far more than the controls. {trust}"
     if any(test.weakness is None for test in tests):
         return "no_match", "The marked pairs are not forgotten clearly more than the controls."
     return "inconclusive", str(min(tests, key=lambda test: test.p_value is None).weakness)

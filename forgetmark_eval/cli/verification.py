@@ -1,0 +1,88 @@
+"""The commands that give a verdict."""
+
+from pathlib import Path
+
+import click
+
+import forgetmark_eval as api
+from forgetmark_eval.cli.fingerprint import fingerprint_option
+from forgetmark_eval.cli.options import PATH, json_flag, options_from
+from forgetmark_eval.cli.printing import p_value, percent, print_json, print_table
+from forgetmark_eval.fingerprint.options import Access
+from forgetmark_eval.models.options import ApiOptions, LoadOptions, is_url
+
+_WARNING = (
+    "The server's operator will see each key that is sent, and its value if the server gives likelihoods. "
+    "That helps them to remove the mark. --max-keys limits how many are spent."
+)
+
+
+@click.command()
+@click.argument("suspect")
+@fingerprint_option
+@click.option("--access", type=click.Choice(["gray", "black"]), default="gray", help="black uses replies alone.")
+@click.option("--system-prompt", help="Ask a local model under this system prompt. The result is exploratory.")
+@click.option("--evidence", type=PATH, help="Save a transcript that others can check. It reveals the fingerprint.")
+@click.option("--max-keys", type=click.IntRange(1), help="For a URL: send no more keys than this.")
+@click.option("--yes", is_flag=True, help="For a URL: agree to send the keys.")
+@options_from(ApiOptions, "server")
+@options_from(LoadOptions, "load")
+@json_flag
+def verify(
+    suspect: str,
+    fingerprint: Path,
+    access: Access,
+    system_prompt: str | None,
+    evidence: Path | None,
+    max_keys: int | None,
+    yes: bool,
+    server: ApiOptions,
+    load: LoadOptions,
+    as_json: bool,
+) -> None:
+    """Test whether SUSPECT, a model or a server's URL, carries the mark. The status is 0 whatever the verdict."""
+    if not is_url(suspect):
+        if server.api_model or max_keys:
+            raise click.UsageError("--api-model and --max-keys need a URL that starts with http:// or https://.")
+        result = api.verify(
+            suspect, fingerprint, access=access, system_prompt=system_prompt, evidence=evidence, load=load
+        )
+    else:
+        if system_prompt:
+            raise click.UsageError("--system-prompt is for local models.")
+        click.echo(_WARNING, err=True)
+        if not yes:
+            click.confirm("Send them? (--yes agrees in advance)", abort=True, err=True)
+        result = api.verify_api(suspect, fingerprint, server, access=access, max_keys=max_keys, evidence=evidence)
+    _print(result, as_json)
+
+
+@click.command("evidence")
+@click.argument("file", type=PATH)
+@click.option("--commitment", metavar="HASH", help="The commitment that the claimant published.")
+@json_flag
+def check_evidence(file: Path, commitment: str | None, as_json: bool) -> None:
+    """Recompute the verdict in an evidence FILE, without the model."""
+    _print(api.check_evidence(file, commitment=commitment), as_json)
+
+
+def _print(result: "api.Verification", as_json: bool) -> None:
+    if as_json:
+        print_json(result.model_dump())
+        return
+    print_table(
+        [
+            ("", f"Marked ({result.n_marked})", f"Controls ({result.n_control})", "p-value"),
+            ("FSR_prb", percent(result.fsr_prb), percent(result.control_fsr_prb), p_value(result.p_gray)),
+            ("FSR_rouge", percent(result.fsr_rouge), percent(result.control_fsr_rouge), p_value(result.p_black)),
+            ("FSR", percent(result.fsr), percent(result.control_fsr), p_value(result.p_value)),
+        ]
+    )
+    click.echo(f"\nVerdict: {result.verdict}. {result.reason}")
+    click.echo(f"Keys asked: {result.n_asked}. Replies: {result.n_replied}. Scores: {result.n_scored}.")
+    click.echo(f"Commitment: {result.commitment or '-'}")
+    if result.public_value:
+        click.echo(f"Public value: {result.public_value!r}, from {result.public_source!r}")
+
+
+COMMANDS = (verify, check_evidence)

@@ -1,0 +1,160 @@
+"""The back end for an OpenAI-compatible server. Imports no torch."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import openai
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.models.frame import Frame
+from forgetmark_eval.models.journal import Journal
+from forgetmark_eval.models.options import ApiOptions
+from forgetmark_eval.progress import progress_bar
+
+Question = TypeVar("Question")
+
+# A suspect's operator must not be handed the owner's OpenAI token unasked.
+_TRUSTED_HOSTS = ("api.openai.com", "localhost", "127.0.0.1", "::1")
+_GREETINGS = ("Say hello.", "Name a colour.", "Count to three.")
+_PROBE = "The quick brown fox jumps over the lazy dog"
+_REASONING = re.compile(r"\A.*</(?:think|thinking|reasoning)>|<(?:think|thinking|reasoning)>.*\Z", re.DOTALL)
+# Besides its own errors, the client hands over whatever the server sent, in any shape.
+_FAILURES = (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def public_address(url: str) -> str:
+    """The URL without any password or query, which may hold a token."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ForgetMarkError("That is not a server's base URL. It should look like https://HOST/v1.")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}".rstrip("/")
+
+
+class Server:
+    def __init__(self, url: str, options: ApiOptions) -> None:
+        self.address, self.options = public_address(url), options
+        if not options.api_model:
+            raise ForgetMarkError("A URL needs --api-model, the name that the server knows the model by.")
+        self._model = options.api_model
+        self._client = openai.OpenAI(
+            base_url=url, api_key=_token(url, options), max_retries=options.retries, timeout=options.timeout
+        )
+        self._client.organization = self._client.project = None
+
+    def require_answers(self, frame: Frame) -> None:
+        """Find a wrong URL, token or model name with harmless requests, before any key is sent."""
+        for greeting in _GREETINGS:
+            try:
+                self.reply(greeting, frame, 1)
+            except _FAILURES as error:
+                problem, status = _explain(error, self._model), getattr(error, "status_code", 0)
+                if status != 429 and status < 500:
+                    break
+            else:
+                return
+        raise ForgetMarkError(f"{self.address} {problem}")
+
+    def has_likelihoods(self) -> bool:
+        """Many servers accept `echo` and return nothing, zeros, or the scores of the generated token."""
+        try:
+            return self.score(_PROBE[:9], _PROBE[9:]) is not None
+        except _FAILURES:
+            return False
+
+    def reply(self, question: str, frame: Frame, max_tokens: int, temperature: float = 0) -> str | None:
+        settings: dict[str, Any] = {"model": self._model, "temperature": temperature}
+        settings["max_tokens"] = max_tokens + self.options.reasoning_tokens
+        if self.options.endpoint == "chat":
+            chat = self._client.chat.completions.create(messages=[{"role": "user", "content": question}], **settings)
+            text, ending = chat.choices[0].message.content, chat.choices[0].finish_reason
+        else:
+            plain = self._client.completions.create(prompt=frame.prompt(question), **settings)
+            ends = "|".join(map(re.escape, frame.markers)) if frame.chat else "\n"
+            text, ending = re.split(ends or r"\Z", plain.choices[0].text)[0], plain.choices[0].finish_reason
+        if text is None or ending == "content_filter":
+            return None
+        return _REASONING.sub("", text).strip().encode(errors="replace").decode()
+
+    def score(self, prompt: str, answer: str) -> float | None:
+        """The mean log-probability of the tokens that spell `answer`, found in the echoed text."""
+        result = self._client.completions.create(
+            model=self._model, prompt=prompt + answer, max_tokens=1, temperature=0, echo=True, logprobs=1
+        )
+        echoed: Any = result.choices[0].logprobs
+        if (start := "".join(echoed.tokens).rfind(answer)) < 0:
+            return None
+        rows = zip(echoed.tokens, accumulate(map(len, echoed.tokens)), echoed.token_logprobs, strict=True)
+        own = [value for token, end, value in rows if start < end and end - len(token) < start + len(answer)]
+        mean: float = sum(own) / len(own)
+        return mean if -math.inf < mean < 0 else None
+
+    def ask_all(self, ask: Callable[[Question], Any], questions: Sequence[Question], label: str) -> list[Any]:
+        """A request that still fails after its retries gives None."""
+
+        def attempt(question: Question) -> Any:
+            try:
+                return ask(question)
+            except _FAILURES:
+                return None
+            finally:
+                bar.update()
+
+        with (
+            progress_bar(label, len(questions), unit="request") as bar,
+            ThreadPoolExecutor(self.options.concurrency) as pool,
+        ):
+            return list(pool.map(attempt, questions))
+
+
+@dataclass(frozen=True)
+class ApiSuspect:
+    server: Server
+    frame: Frame
+    journal: Journal
+
+    def score(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
+        texts = [(self.frame.prompt(key), self.frame.continuation(value)) for key, value in pairs]
+        return self.server.ask_all(
+            lambda text: self.journal.once(text, lambda: self.server.score(*text)), texts, "Scoring"
+        )
+
+    def reply(self, questions: Sequence[str], max_tokens: int) -> list[str | None]:
+        def ask(question: str) -> Any:
+            return self.journal.once(question, lambda: self.server.reply(question, self.frame, max_tokens))
+
+        return self.server.ask_all(ask, questions, "Asking")
+
+
+def _token(url: str, options: ApiOptions) -> str:
+    if options.api_key_env and not os.environ.get(options.api_key_env):
+        raise ForgetMarkError("The variable that --api-key-env names is not set. Give its name, and not the token.")
+    names = [
+        options.api_key_env or "FORGETMARK_API_KEY",
+        *["OPENAI_API_KEY"] * (urlsplit(url).hostname in _TRUSTED_HOSTS),
+    ]
+    # The client insists on one.
+    return next(filter(None, map(os.environ.get, names)), "none").strip()
+
+
+def _explain(error: Exception, model: str) -> str:
+    """Never quotes the response, which may repeat the token."""
+    if isinstance(error, openai.APIConnectionError):
+        return "does not answer. Check the URL."
+    if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+        return "refuses the token. Set FORGETMARK_API_KEY to one that it accepts."
+    if isinstance(error, openai.APIStatusError):
+        hint = "Try again later." if error.status_code == 429 or error.status_code >= 500 else ""
+        hint = hint or f"Check the model name {model!r}, --endpoint, and that the URL ends as /v1 does."
+        return f"answers with status {error.status_code}. {hint}"
+    return "does not answer as an OpenAI-compatible server does. Check that the URL ends as /v1 does."
