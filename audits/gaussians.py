@@ -30,7 +30,7 @@ class Cells:
         counts, stages = np.bincount(cell, minlength=size), len(shadows.stages)
         values = shadows.values - _model_offsets(shadows, cell, counts) if fit == "shrunk" else shadows.values
         means = _means(cell, values, counts)
-        deviations = values - means[:, cell]
+        deviations = values - means.take(cell, axis=1)
         if fit == "per-example":
             products = [np.bincount(cell, first * second, size) for first in deviations for second in deviations]
             scatter = np.array(products, dtype=float).T
@@ -137,6 +137,6 @@ def _model_offsets(shadows: Scores, cell: Indices, counts: Indices) -> Floats:
     model = shadows.model.astype(np.intp)
     sizes, offsets = np.bincount(model), np.zeros_like(shadows.values)
     for _ in range(_BACKFITS):
-        fitted = _means(cell, shadows.values - offsets, counts)[:, cell]
-        offsets = _means(model, shadows.values - fitted, sizes)[:, model]
+        fitted = _means(cell, shadows.values - offsets, counts).take(cell, axis=1)
+        offsets = _means(model, shadows.values - fitted, sizes).take(model, axis=1)
     return offsets

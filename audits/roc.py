@@ -154,8 +154,9 @@ class Sample:
 
 
 def _share_below(scores: Floats, others: Floats) -> Floats:
-    others = np.sort(others)
-    return (np.searchsorted(others, scores, "left") + np.searchsorted(others, scores, "right")) / (2 * len(others))
+    others, order, shares = np.sort(others), scores.argsort(), np.empty(len(scores))
+    shares[order] = others.searchsorted(scores[order], "left") + others.searchsorted(scores[order], "right")
+    return shares / (2 * len(others))
 
 
 def _sum_of_squares(group: Indices, errors: Floats) -> float:

@@ -77,7 +77,7 @@ def arrange(frame: pd.DataFrame, source: str = "The table") -> Scores:
     (model, models), (example, examples), (stage, stages) = (_codes(frame[n]) for n in ("model", "example", "stage"))
     run, runs = _codes(frame["run"]) if "run" in frame else (np.zeros(len(frame), np.int8), [""])
     role, spellings = _codes(frame["role"])
-    role = np.array([ROLES.index(name) if name in ROLES else -1 for name in map(str.lower, spellings)], np.int8)[role]
+    role = np.array([ROLES.index(name) if name in ROLES else -1 for name in map(str.lower, spellings)], np.int8).take(role)
     if (role < 0).any():
         refuse(role.argmin(), f"has the role {frame['role'].iloc[role.argmin()]!r}. Use forget, unseen or retain.")
     if not (finite := np.isfinite(frame["score"].to_numpy())).all():
@@ -141,7 +141,7 @@ def _require_one_training_set(
 def _codes(column: pd.Series) -> tuple[Indices, list[str]]:
     """Numbered as they first appear."""
     codes = column.array.codes
-    seen = pd.unique(codes)
+    seen = pd.unique(codes[np.r_[True, codes[1:] != codes[:-1]]])
     numbers = np.zeros(len(column.array.categories) + 1, codes.dtype)
     numbers[seen] = np.arange(len(seen))
-    return numbers[codes], np.append(column.array.categories, "")[seen].tolist()
+    return numbers.take(codes), np.append(column.array.categories, "")[seen].tolist()

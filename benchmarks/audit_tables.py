@@ -38,7 +38,7 @@ def configs(data):
         "100": {"stages": stages(100, *plain, aligned, by_mean), "batches": 2},
         "50": {"stages": stages(50, ("icul", None), *plain, *chain), "batches": 3},
         "controls": {"stages": stages(256, ("none", None), ("retrain", None)), "batches": 1},
-        "sweep": {"stages": stages(100, plain[0], *sweep), "batches": 1, "shadows": 3},
+        "sweep": {"stages": stages(100, plain[0], *sweep), "batches": 3, "shadows": 0},
         "ag-news": {"stages": stages(16, ("icul", None), *plain, aligned), "batches": 3, "shadows": 5, "data": news},
     }
 

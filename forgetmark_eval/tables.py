@@ -7,11 +7,15 @@ from itertools import islice
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.reading import explaining_read
 
 _HEADER_WITHIN = 20
+_BLOCK_BYTES = 2**24
+_TEXT = pa.dictionary(pa.int32(), pa.string())
 _JSON_ROWS_AT_ONCE = 100_000
 
 
@@ -43,10 +47,10 @@ def tidy(
         {
             name: _as_numbers(frame[found], name, source) if name in numbers else _as_text(frame[found])
             for found, name in names.items()
-        }
+        },
+        copy=False,
     )
-    blank = frame.isna().all(axis="columns")
-    return (frame[~blank] if blank.any() else frame).reset_index(drop=True)
+    return frame.dropna(how="all", ignore_index=True) if frame.iloc[:, 0].hasnans else frame
 
 
 def _match(columns: Collection[str], required: Sequence[str], optional: Sequence[str], source: str) -> dict[str, str]:
@@ -76,21 +80,31 @@ def _read_csv(
     ]
     row, delimiter, header = max(readings, key=lambda one: len(wanted & {cell.strip().casefold() for cell in one[2]}))
     names = _match(header, required, optional, str(path))
-    # Numbering the columns makes a row with too many cells an error, where it would otherwise be cut short.
-    frame = pd.read_csv(
-        path,
-        encoding="utf-8-sig",
-        sep=delimiter,
-        skiprows=row + 1,
-        names=range(len(header)),
-        skipinitialspace=True,
-        keep_default_na=False,
-        na_values=[""],
-        dtype={place: "category" for place, cell in enumerate(header) if names.get(cell) not in numbers},
-    )
-    if not isinstance(frame.index, pd.RangeIndex):
-        raise ValueError("its rows have more cells than its header. Put text or numbers with a comma in quotes.")
-    return frame.set_axis(header, axis="columns")
+    columns = [names.get(cell, f" {place}") for place, cell in enumerate(header)]
+    uneven: list[str] = []
+
+    def skip_if_blank(line: arrow_csv.InvalidRow) -> str:
+        if line.text.strip(delimiter + " \t\r"):
+            uneven.append("more" if line.actual_columns > line.expected_columns else "fewer")
+        return "error" if uneven else "skip"
+
+    def read(number_type: pa.DataType) -> pd.DataFrame:
+        types = {name: number_type if name in numbers else _TEXT for name in names.values()}
+        return arrow_csv.read_csv(
+            path,
+            arrow_csv.ReadOptions(skip_rows=row + 1, column_names=columns, block_size=_BLOCK_BYTES),
+            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
+            arrow_csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
+        ).to_pandas(split_blocks=True, self_destruct=True)
+
+    if not any(line.strip() for line in head[row + 1 :]) and len(head) < _HEADER_WITHIN:
+        return pd.DataFrame(columns=list(names.values()))
+    try:
+        return read(pa.float64())
+    except pa.ArrowInvalid:
+        if uneven:
+            raise ValueError(f"a row has {uneven[0]} cells than the header. Quote any cell with a comma.") from None
+        return read(pa.string())  # Decimal commas, perhaps.
 
 
 def _read_json(path: Path, head: list[str], required: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
@@ -127,6 +141,7 @@ def _as_text(column: pd.Series) -> pd.Categorical:
 def _as_numbers(column: pd.Series, name: str, source: str) -> pd.api.extensions.ExtensionArray:
     if not pd.api.types.is_numeric_dtype(column):
         column = column.astype("str").str.strip().str.replace(",", ".").str.replace("\u2212", "-")
+        column = column.where(column != "")
     try:
         return column.astype(float).array
     except ValueError as error:
