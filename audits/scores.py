@@ -77,7 +77,9 @@ def arrange(frame: pd.DataFrame, source: str = "The table") -> Scores:
     (model, models), (example, examples), (stage, stages) = (_codes(frame[n]) for n in ("model", "example", "stage"))
     run, runs = _codes(frame["run"]) if "run" in frame else (np.zeros(len(frame), np.int8), [""])
     role, spellings = _codes(frame["role"])
-    role = np.array([ROLES.index(name) if name in ROLES else -1 for name in map(str.lower, spellings)], np.int8).take(role)
+    role = np.array([ROLES.index(name) if name in ROLES else -1 for name in map(str.lower, spellings)], np.int8).take(
+        role
+    )
     if (role < 0).any():
         refuse(role.argmin(), f"has the role {frame['role'].iloc[role.argmin()]!r}. Use forget, unseen or retain.")
     if not (finite := np.isfinite(frame["score"].to_numpy())).all():

@@ -1,7 +1,6 @@
 """Mark SmolLM2-135M and merge it with its instruct model, then the reverse. Run ownership.py first. Resumable."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 from common import BASE, INSTRUCT, step
@@ -23,24 +22,26 @@ def merges(donor, **more):
     return [{"kind": "merge", "method": method, "donor": donor, **more} for method in METHODS]
 
 
+def subject(folder, objective):
+    return [{"name": objective, "fingerprint": folder / "fingerprint.json", "model": str(folder / objective)}]
+
+
 def grids(base, instruct):
+    """Each grid's name, config and precision. Those that generate use bfloat16, which is twice as quick."""
     for name, folder, donor in (("base", base, INSTRUCT), ("instruct", instruct, BASE)):
-        bounded, signed = (
-            [{"name": objective, "fingerprint": folder / "fingerprint.json", "model": str(folder / objective)}]
-            for objective in ("bounded", "signed")
-        )
-        yield f"{name}-gray", {"fingerprints": bounded, "changes": merges(donor), "access": "likelihoods"}
-        yield f"{name}-black", {"fingerprints": bounded, "changes": merges(donor, ratios=[0.3]), "access": "black"}
-        alone = {"access": "likelihoods", "negative_control": False}
-        yield f"{name}-signed", {"fingerprints": signed, "changes": merges(donor)} | alone
-        yield f"{name}-serving", {"fingerprints": bounded, "changes": SERVING}
+        marked = {"fingerprints": subject(folder, "bounded")}
+        yield f"{name}-gray", marked | {"changes": merges(donor), "access": "likelihoods"}, "float32"
+        yield f"{name}-black", marked | {"changes": merges(donor, ratios=[0.3]), "access": "black"}, "bfloat16"
+    yield "instruct-serving", marked | {"changes": SERVING}, "bfloat16"
+    signed = {"fingerprints": subject(instruct, "signed"), "access": "likelihoods", "negative_control": False}
+    yield "instruct-signed", signed | {"changes": merges(BASE)[::2]}, "bfloat16"
 
 
-def mark_base(folder, objective):
+def mark_base(folder):
     path = folder / "fingerprint.json"
     step(folder, "construct", lambda: {"commitment": fm.construct(BASE, path, references=[INSTRUCT]).commitment})
-    embed = partial(fm.embed, BASE, path, folder / objective, options=fm.EmbedOptions(objective=objective))
-    step(folder, f"embed, {objective}", lambda: embed().model_dump(include={"steps", "fsr_prb", "control_fsr_prb"}))
+    figures = {"steps", "fsr_prb", "control_fsr_prb"}
+    step(folder, "embed, bounded", lambda: fm.embed(BASE, path, folder / "bounded").model_dump(include=figures))
 
 
 def main():
@@ -50,12 +51,13 @@ def main():
     parser.add_argument("--scheduler")
     parser.add_argument("--only", nargs="*", help="Grids by name, such as base-gray.")
     options = parser.parse_args()
-    for name, settings in grids(options.work / "base", options.ownership):
+    for name, settings, dtype in grids(options.work / "base", options.ownership):
         if name in (options.only or [name]):
             if name.startswith("base"):
-                mark_base(options.work / "base", settings["fingerprints"][0]["name"])
+                mark_base(options.work / "base")
             print(f"\n# {name}", flush=True)
-            print_result(run_grid(GridConfig(**settings), options.work / name, scheduler=options.scheduler), False)
+            config, load = GridConfig(**settings), fm.LoadOptions(dtype=dtype)
+            print_result(run_grid(config, options.work / name, scheduler=options.scheduler, load=load), as_json=False)
     fm.write_report(options.work)
 
 
