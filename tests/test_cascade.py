@@ -38,8 +38,8 @@ def settings(tmp_path_factory):
         "model": str(save_tiny(folder / "model", "gpt_neox", chat=False, initializer_range=0.1)),
         "data": {"source": str(folder / "train.csv"), "text": "text", "label": "answer"},
         "finetune": {"epochs": 30, "learning_rate": 0.01, "batch_size": 64},
-        "lora": {"learning_rate": 0.02, "alpha": 0.5},
-        "full": {"learning_rate": 0.005, "alpha": 0.5},
+        "lora": {"learning_rate": 0.02, "alpha": 0.5, "epochs": 6},
+        "full": {"learning_rate": 0.005, "alpha": 0.5, "epochs": 6},
     }
 
 

@@ -90,7 +90,8 @@ def test_repr_hides_the_keys(fingerprint):
     ],
 )
 def test_the_authors_pair_files_open_without_controls(tmp_path, text):
-    assert load_fingerprint(saved(tmp_path, text)) == Fingerprint((("Q1", "A1"), ("Q2", "A2")), (True, True))
+    expected = Fingerprint((("Q1", "A1"), ("Q2", "A2")), (True, True), query_order=(0, 1))
+    assert load_fingerprint(saved(tmp_path, text)) == expected
 
 
 @pytest.mark.parametrize(
