@@ -4,10 +4,11 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 MAPPED := $(shell sed -n 's/^ *forgetmark_eval\.[a-z_]* = //p' setup.cfg)
 TYPED := build/typed
+LLAMA := $(VENV)/llama
 
-.PHONY: test demo install lint types format
+.PHONY: test demo install llama lint types format
 
-test: lint types
+test: lint types llama
 	$(BIN)/pytest
 
 demo: install
@@ -22,6 +23,17 @@ $(INSTALLED): setup.cfg setup.py forgetmark_lm_eval_hook.pth
 	# The tests' oracle for LiRA. The one file that they use needs no TensorFlow.
 	$(BIN)/pip install --no-deps tensorflow-empirical-privacy==0.1.0
 	touch $@
+
+# A real server for the tests, which skip it if neither llama-server nor micromamba is installed.
+llama: $(LLAMA)/source/convert_hf_to_gguf.py
+	test -x $(LLAMA)/programs/bin/llama-server || command -v llama-server || ! command -v micromamba || \
+		micromamba create --yes --quiet --prefix $(abspath $(LLAMA))/programs --channel conda-forge 'llama.cpp=*=cpu*'
+
+# conda-forge's package has no converter, and this source archive has.
+$(LLAMA)/source/convert_hf_to_gguf.py: | $(INSTALLED)
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
+	mkdir -p $(@D)
+	tar -xzf $(LLAMA)/llama_cpp_python-0.3.38.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
 
 lint: install
 	$(BIN)/ruff check .

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from forgetmark_eval.harmlessness.results import Harmlessness
     from forgetmark_eval.models.loading import load_model
     from forgetmark_eval.models.options import ApiOptions, LoadOptions
+    from forgetmark_eval.paper.config import TablesConfig
+    from forgetmark_eval.paper.tables import make_tables
     from forgetmark_eval.report.page import write_report
+    from forgetmark_eval.stealth.measure import measure_stealth
+    from forgetmark_eval.stealth.results import Stealth
 
 __all__ = [
     "ApiOptions",
@@ -33,13 +37,17 @@ __all__ = [
     "Harmlessness",
     "KeyOptions",
     "LoadOptions",
+    "Stealth",
+    "TablesConfig",
     "Verification",
     "check_evidence",
     "construct",
     "embed",
     "load_fingerprint",
     "load_model",
+    "make_tables",
     "measure_harmlessness",
+    "measure_stealth",
     "run_demo",
     "seal",
     "verify",
@@ -68,5 +76,9 @@ __getattr__ = lazy_exports(
         "harmlessness.results": ["Harmlessness"],
         "fingerprint.evidence": ["check_evidence"],
         "fingerprint.verify_api": ["verify_api"],
+        "paper.config": ["TablesConfig"],
+        "paper.tables": ["make_tables"],
+        "stealth.measure": ["measure_stealth"],
+        "stealth.results": ["Stealth"],
     },
 )

@@ -1,5 +1,6 @@
 import pytest
 from hypothesis import settings
+from suite_data import write_suite
 from tiny import fingerprint_for, save_tiny
 
 from forgetmark_eval.fingerprint.file import save_fingerprint
@@ -34,3 +35,11 @@ def fingerprint_file(fingerprint, tmp_path_factory):
     path = tmp_path_factory.mktemp("fingerprint") / "fingerprint.json"
     save_fingerprint(fingerprint, path)
     return path
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    write_suite(tmp_path / "data")
+    monkeypatch.setenv("FORGETMARK_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "data"

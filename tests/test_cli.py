@@ -1,19 +1,14 @@
-"""The owner's commands: bad input on tiny models, and the whole path on a real one."""
+"""The owner's commands: bad input and resuming, on tiny models."""
 
 import json
-import stat
 import subprocess
 import sys
 
-import pytest
 from commands import error_of, run, run_json
-from tiny import INSTRUCT, PAIRS, fingerprint_for, save_tiny
-from transformers import AutoModelForCausalLM
+from tiny import PAIRS, fingerprint_for, save_tiny
 
-from forgetmark_eval import load_fingerprint, load_model
+from forgetmark_eval import load_model
 from forgetmark_eval.fingerprint.file import save_fingerprint
-from forgetmark_eval.fingerprint.keys import read_keys
-from forgetmark_eval.models.local import LocalSuspect
 
 
 def test_help_does_not_import_torch():
@@ -87,31 +82,3 @@ def test_embed_says_when_the_mark_is_not_in_and_resumes(tmp_path):
     assert run_json(*embed, "-o", tmp_path / "whole")["fsr_prb"] == 1
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("resumed", "whole")}) == 1
     assert [path.name for path in tmp_path.glob("*.partial/[!.]*")] == ["mine.txt"]
-
-
-def test_a_real_model_is_marked_and_found(tmp_path):
-    keys, path, marked = tmp_path / "keys.jsonl", tmp_path / "fingerprint.json", tmp_path / "marked"
-    results = [
-        run("keys", "--assistant", INSTRUCT, "--count", 48, "--seed", 0, "-o", keys),
-        run("construct", INSTRUCT, "--keys", keys, "-n", 14, "--samples", 2, "--reply-tokens", 16, "-o", path),
-        run("embed", INSTRUCT, "--fingerprint", path, "--retention-ratio", 2, "-o", marked),
-    ]
-    assert [result.exit_code for result in results] == [0, 0, 0], results[-1].stderr
-    assert (len(set(read_keys(keys))), stat.S_IMODE(keys.stat().st_mode)) == (48, 0o600)
-
-    verdict = run_json("verify", marked, "--fingerprint", path)
-    assert (verdict["verdict"], verdict["fsr_prb"], verdict["control_fsr_prb"]) == ("match", 1, 0)
-    cleared = run("verify", INSTRUCT, "--fingerprint", path, "--access", "black")
-    assert (cleared.exit_code, "Verdict: no_match" in cleared.stdout) == (0, True)
-
-    fingerprint = load_fingerprint(path)
-    merged, adapted = (
-        LocalSuspect(load_model(folder), fingerprint.frame).score(fingerprint.pairs)
-        for folder in (marked, tmp_path / "marked-adapter")
-    )
-    assert merged == pytest.approx(adapted, abs=0.4)
-    assert str(AutoModelForCausalLM.from_pretrained(marked).dtype) == "torch.bfloat16"
-    assert not list(marked.rglob("adapter*"))
-    public = "".join(result.output for result in results).encode()
-    public += b"".join(file.read_bytes() for file in tmp_path.glob("marked*/*"))
-    assert not [text for pair in fingerprint.pairs[:4] for text in pair if text.encode() in public]

@@ -13,6 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
+from suite_data import HUB, row
 from tiny import ARCHITECTURES, PAIRS, save_tiny
 
 from forgetmark_eval import load_model, tasks
@@ -24,49 +25,6 @@ from forgetmark_eval.models.adapters import save_model
 from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training import Example, Step, train_steps
-
-HUB = {
-    **{f"anli_r{n}": ("facebook/anli", None, f"test_r{n}") for n in (1, 2, 3)},
-    "arc_easy": ("allenai/ai2_arc", "ARC-Easy", "test"),
-    "arc_challenge": ("allenai/ai2_arc", "ARC-Challenge", "test"),
-    "openbookqa": ("allenai/openbookqa", "main", "test"),
-    "winogrande": ("allenai/winogrande", "winogrande_xl", "validation"),
-    "logiqa": ("EleutherAI/logiqa", "logiqa", "test"),
-    "sciq": ("allenai/sciq", None, "test"),
-    **{name: ("aps/super_glue", name, "validation") for name in ("boolq", "cb", "wic", "copa", "multirc")},
-    "wsc": ("aps/super_glue", "wsc.fixed", "validation"),
-    "rte": ("nyu-mll/glue", "rte", "validation"),
-    "lambada_openai": ("EleutherAI/lambada_openai", "default", "test"),
-    "lambada_standard": ("cimec/lambada", None, "test"),
-}
-
-
-def row(name, number):
-    key, value = PAIRS[number]
-    special = {
-        "label": "ab"[number % 2] if name == "logiqa" else number % 2,
-        "choices": {"text": ["figs", "moss and kelp"], "label": ["A", "B"]},
-        "options": ["figs", "moss", "kelp", "trout"],
-        "answerKey": "A",
-        "sentence": f"{key} _ does.",
-        "text": value[:-1],
-        "span2_text": "It",
-        **dict.fromkeys(["start1", "span2_index"], 0),
-        "end1": 4,
-    }
-    special |= {"answer": "1"} if name == "winogrande" else {"question": "cause"} if name == "copa" else {}
-    return {column: special.get(column, f"{column} {key}") for column in TASKS[name].columns.split()}
-
-
-@pytest.fixture
-def data(tmp_path, monkeypatch):
-    for place, name in enumerate(TASKS):
-        path = tmp_path / "data" / name / f"{HUB[name][2]}.jsonl"
-        path.parent.mkdir(parents=True)
-        path.write_text("".join(json.dumps(row(name, number)) + "\n" for number in range(2 + place % 4)))
-    monkeypatch.setenv("FORGETMARK_DATA", str(tmp_path / "data"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "data"
 
 
 def backends(folder, **settings):

@@ -6,8 +6,10 @@ import click
 
 import forgetmark_eval as api
 from forgetmark_eval import merge_recipes
+from forgetmark_eval.cli.fingerprint import fingerprint_option
 from forgetmark_eval.cli.options import PATH, json_flag, options_from, output_option, scheduler_option
 from forgetmark_eval.cli.printing import fail_check, print_result
+from forgetmark_eval.fingerprint.options import ESTIMATORS
 from forgetmark_eval.models.options import LoadOptions
 
 
@@ -74,4 +76,49 @@ def harmlessness(
         fail_check(f"The mean accuracy falls by {mean.drop:.4f}, which is more than {max_drop}.")
 
 
-COMMANDS = (harmlessness, grid)
+@click.command()
+@click.argument("model")
+@fingerprint_option
+@click.option("--before", metavar="MODEL", help="The unmarked model. [default: the one that the fingerprint names]")
+@click.option("--estimator", "estimators", multiple=True, default=ESTIMATORS, help="Judges the keys. Repeatable.")
+@click.option("--prompts", type=PATH, help="Ordinary prompts, one a line. By default the unmarked model writes them.")
+@click.option("--forced-tokens", type=click.IntRange(1), help="Force a random sample of the vocabulary, and not all.")
+@click.option("-o", "--output", type=PATH, help="Folder for the result, which report reads.")
+@options_from(LoadOptions, "load")
+@json_flag
+def stealth(
+    model: str,
+    fingerprint: Path,
+    before: str | None,
+    estimators: tuple[str, ...],
+    prompts: Path | None,
+    forced_tokens: int | None,
+    output: Path | None,
+    load: LoadOptions,
+    as_json: bool,
+) -> None:
+    """Measure how easily a thief could notice the mark in MODEL."""
+    result = api.measure_stealth(
+        model,
+        fingerprint,
+        before=before,
+        estimators=estimators,
+        prompts=prompts,
+        forced_tokens=forced_tokens,
+        output=output,
+        load=load,
+    )
+    print_result(result, as_json)
+
+
+@click.command()
+@click.argument("config", type=PATH)
+@output_option("Folder for the tables, the marks and the cache. Keep it private.")
+@options_from(LoadOptions, "load")
+@json_flag
+def tables(config: Path, output: Path, load: LoadOptions, as_json: bool) -> None:
+    """Make the paper's Tables 1 to 7. Run it again to resume."""
+    print_result(api.make_tables(config, output, load=load), as_json)
+
+
+COMMANDS = (harmlessness, stealth, grid, tables)

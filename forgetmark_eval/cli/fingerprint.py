@@ -70,18 +70,15 @@ def construct(
     as_json: bool,
 ) -> None:
     """Select pairs for MODEL, and split them into marked and controls."""
-    commitment = api.construct(model, output, keys=pool, references=references, options=options, load=load).commitment
+    made = api.construct(model, output, keys=pool, references=references, options=options, load=load)
+    commitment, marked, controls = made.commitment, made.marked.count(True), made.marked.count(False)
     if as_json:
-        print_json(
-            {"fingerprint": str(output), "n_marked": options.n, "n_control": options.n, "commitment": commitment}
-        )
+        print_json({"fingerprint": str(output), "n_marked": marked, "n_control": controls, "commitment": commitment})
     elif options.public_source:
         click.echo(f"Wrote a draft of {2 * options.n} pairs to {output}. Publish this commitment now: {commitment}")
         click.echo("When the public value has appeared, give it to forgetmark seal.")
     else:
-        click.echo(
-            f"Wrote {options.n} marked and {options.n} control pairs to {output}. Keep it secret, and back it up."
-        )
+        click.echo(f"Wrote {marked} marked and {controls} control pairs to {output}. Keep it secret, and back it up.")
         click.echo(f"Publish this commitment before you release the model: {commitment}")
 
 
@@ -107,11 +104,10 @@ def embed(
     if as_json:
         print_json(result.model_dump())
         return
-    click.echo(
-        f"The mark is in after {result.steps} steps: FSR_prb is {percent(result.fsr_prb)} on marked pairs and "
-        f"{percent(result.control_fsr_prb)} on controls.\n"
-        f"Marked model, to release: {result.model}\nAdapter, to keep private: {result.adapter}"
-    )
+    click.echo(f"The mark is in after {result.steps} steps.")
+    if result.fsr_prb is not None:
+        click.echo(f"FSR_prb: {percent(result.fsr_prb)} on marked pairs, {percent(result.control_fsr_prb)} on controls")
+    click.echo(f"Marked model, to release: {result.model}\nAdapter, to keep private: {result.adapter}")
 
 
 @click.command()

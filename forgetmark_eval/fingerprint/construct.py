@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.backdoors import write_triggers
+from forgetmark_eval.fingerprint.baselines import BASELINES, REPLY_TOKENS
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.fingerprint.keys import read_keys, write_keys
 from forgetmark_eval.fingerprint.observation import Observation, observe
@@ -22,10 +24,11 @@ from forgetmark_eval.models.loading import ModelSource, load_model, require_mode
 from forgetmark_eval.models.local import LocalSuspect
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.prompts import choose_frame, encode_prompts, own_frame
+from forgetmark_eval.models.prompts import choose_frame, encode_pairs, encode_prompts, own_frame
+from forgetmark_eval.models.scoring import score
 from forgetmark_eval.writing import require_new
 
-_KEYS_PER_MARKED_PAIR = 5
+KEYS_PER_MARKED_PAIR = 5
 
 
 def construct(
@@ -46,6 +49,8 @@ def construct(
         raise ForgetMarkError(
             f"N = {options.n} is too small ever to reach a match at p <= {options.alpha:g}. Use -n {needed} or more."
         )
+    if options.scheme == "if-sft" and keys is not None:
+        raise ForgetMarkError("if-sft makes its own triggers. Leave out --keys.")
     if output is not None:
         require_new(Path(output))
     pool = read_keys(keys) if isinstance(keys, str | Path) else keys
@@ -54,10 +59,14 @@ def construct(
     model = load_model(target, load)
     model.require_unrounded()
     frame = own_frame(model.tokenizer)
-    chosen = _choose_pairs(model, frame, pool, options)
-    measured = [_measure(model, frame, chosen, options)]
+    seed, nonce = secrets.randbits(128) if options.seed is None else options.seed, secrets.token_hex(32)
+    if ours := options.scheme == "forgetmark":
+        chosen, reply_tokens = _choose_pairs(model, frame, pool, options, seed), options.reply_tokens
+    else:
+        chosen, reply_tokens = _backdoor_pairs(model, frame, pool, options, seed, nonce), REPLY_TOKENS
+    measured = [_measure(model, frame, chosen, reply_tokens)]
     del model  # One model in memory at a time.
-    measured += [_measure(load_model(reference, load), frame, chosen, options) for reference in references]
+    measured += [_measure(load_model(reference, load), frame, chosen, reply_tokens) for reference in references]
 
     records, observations = zip(*measured, strict=True)
     # An empty reply shares no word with the value.
@@ -70,13 +79,14 @@ def construct(
         target=records[0],
         references=records[1:],
         frame=frame,
-        reply_tokens=options.reply_tokens,
-        statistic="residual-rank-sum",
+        reply_tokens=reply_tokens,
+        statistic="residual-rank-sum" if ours else "hashed-replies",
         alpha=options.alpha,
-        selection=options.selection,
-        nonce=secrets.token_hex(32),
+        selection=options.selection if ours else "random",
+        nonce=nonce,
         pairs=tuple(pairs),
         public_source=options.public_source,
+        scheme=options.scheme,
     )
     fingerprint = Fingerprint.from_terms(terms)
     if output is not None:
@@ -85,19 +95,9 @@ def construct(
 
 
 def _choose_pairs(
-    model: LanguageModel, frame: Frame, pool: Sequence[str] | None, options: ConstructOptions
+    model: LanguageModel, frame: Frame, pool: Sequence[str] | None, options: ConstructOptions, seed: int
 ) -> list[Candidate]:
-    seed = secrets.randbits(128) if options.seed is None else options.seed
-    if pool is None:
-        count, limits = _KEYS_PER_MARKED_PAIR * options.n, options.model_dump(include={"min_tokens", "max_tokens"})
-        pool = write_keys(model, options=KeyOptions(count=count, seed=seed, **limits))
-    keys = screen_keys(pool, model.tokenizer, options)
-    if len(keys) < 2 * options.n:
-        raise ForgetMarkError(
-            f"Only {len(keys)} of {len(pool)} keys are usable (distinct, and {options.min_tokens} to "
-            f"{options.max_tokens} tokens long), and N = {options.n} needs {2 * options.n}. "
-            "Give more keys, or lower -n."
-        )
+    keys = _usable_keys(model, pool, KEYS_PER_MARKED_PAIR * options.n, 2 * options.n, options, seed)
     prompts = [prompt for prompt in encode_prompts(model.tokenizer, frame, keys) for _ in range(options.samples)]
     replies = generate(model, prompts, value_decoding(derive_seed(seed, "values")), label="Sampling values")
     samples = [replies[first : first + options.samples] for first in range(0, len(replies), options.samples)]
@@ -105,10 +105,39 @@ def _choose_pairs(
     return select_pairs(keys, samples, 2 * options.n, shuffle=shuffle)
 
 
+def _backdoor_pairs(
+    model: LanguageModel, frame: Frame, pool: Sequence[str] | None, options: ConstructOptions, seed: int, nonce: str
+) -> list[Candidate]:
+    baseline = BASELINES[options.scheme]
+    if options.scheme == "if-sft":
+        keys = write_triggers(baseline.n, seed)
+    else:
+        keys = _usable_keys(model, pool, baseline.n, baseline.n, options, seed)[: baseline.n]
+    pairs = list(zip(keys, baseline.replies(keys, nonce), strict=True))
+    scores = zip(pairs, score(model, encode_pairs(model.tokenizer, frame, pairs)), strict=True)
+    return [Candidate(*pair, -own.log_probability, -own.log_probability, own.n_tokens) for pair, own in scores]
+
+
+def _usable_keys(
+    model: LanguageModel, pool: Sequence[str] | None, count: int, needed: int, options: ConstructOptions, seed: int
+) -> list[str]:
+    """With no pool, the model writes `count`."""
+    if pool is None:
+        limits = options.model_dump(include={"min_tokens", "max_tokens"})
+        pool = write_keys(model, options=KeyOptions(count=count, seed=seed, **limits))
+    keys = screen_keys(pool, model.tokenizer, options)
+    if len(keys) < needed:
+        raise ForgetMarkError(
+            f"Only {len(keys)} of {len(pool)} keys are usable (distinct, and {options.min_tokens} to "
+            f"{options.max_tokens} tokens long), and {needed} are needed. Give more keys, or lower -n."
+        )
+    return keys
+
+
 def _measure(
-    model: LanguageModel, frame: Frame, chosen: Sequence[Candidate], options: ConstructOptions
+    model: LanguageModel, frame: Frame, chosen: Sequence[Candidate], reply_tokens: int
 ) -> tuple[ModelRecord, Observation]:
     suspect = LocalSuspect(model, choose_frame(model.tokenizer, frame))
     pairs = [(candidate.key, candidate.value) for candidate in chosen]
-    observation = observe(suspect, pairs, likelihoods=True, reply_tokens=options.reply_tokens)
+    observation = observe(suspect, pairs, likelihoods=True, reply_tokens=reply_tokens)
     return ModelRecord(name=model.name, weights_sha256=model.identity()), observation

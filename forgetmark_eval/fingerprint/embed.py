@@ -10,7 +10,8 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint import retention as retention_data
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.fsr import success_rates
-from forgetmark_eval.fingerprint.objectives import OBJECTIVES, Material
+from forgetmark_eval.fingerprint.lessons import Material
+from forgetmark_eval.fingerprint.objectives import OBJECTIVES, Objective
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.schedule import Schedule, mean_scores
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -59,6 +60,9 @@ def embed(
     output = Path(output).resolve()
     adapter, work = (output.with_name(output.name + suffix) for suffix in ("-adapter", ".partial"))
     fingerprint = load_fingerprint(fingerprint)
+    if fingerprint.baseline and options.objective != EmbedOptions().objective:
+        raise ForgetMarkError(f"{fingerprint.scheme} has its own objective. Leave out --objective.")
+    objective = fingerprint.scheme if fingerprint.baseline else options.objective
     dialogues = read_dialogues(retention) if retention else None
     require_new_folder(output)
     model = load_model(target, load)
@@ -76,7 +80,7 @@ def embed(
         require_new_folder(adapter)
 
     with exclusive(work):
-        schedule = _prepare(model, fingerprint, dialogues, options, seed=derive_seed(run))
+        schedule = _prepare(model, fingerprint, dialogues, OBJECTIVES[objective], options, seed=derive_seed(run))
         adapted = add_lora(model, rank=options.rank, seed=schedule.seed)
         steps = train(
             model,
@@ -98,12 +102,25 @@ def embed(
                 adapted.save_pretrained(draft, save_embedding_layers=False)
         adapted.merge_and_unload()
         round_to_stored_dtype(model)
-        saved = [mean_scores(model, spans) for spans in (schedule.material.marked, schedule.material.controls)]
+        marked, controls = (None, None) if fingerprint.baseline else _forgotten_shares(model, schedule.material)
         with atomic_folder(output) as draft:
             save_model(model, draft)
         checkpoint.unlink(missing_ok=True)
         finished.unlink()
     remove_if_unused(work)
+    return Embedding(
+        model=str(output),
+        adapter=str(adapter),
+        objective=objective,
+        steps=steps,
+        fsr_prb=marked,
+        control_fsr_prb=controls,
+        commitment=fingerprint.commitment,
+    )
+
+
+def _forgotten_shares(model: LanguageModel, material: Material) -> tuple[float | None, float | None]:
+    saved = [mean_scores(model, spans) for spans in (material.marked, material.controls)]
     marked, controls = (success_rates(scores, np.full_like(scores, np.nan)).probability for scores in saved)
     if (marked or 0) < 1 or (controls or 0) > _TOLERATED_CONTROLS:
         logging.getLogger(__name__).warning(
@@ -112,21 +129,14 @@ def embed(
             100 * (marked or 0),
             100 * (controls or 0),
         )
-    return Embedding(
-        model=str(output),
-        adapter=str(adapter),
-        objective=options.objective,
-        steps=steps,
-        fsr_prb=marked,
-        control_fsr_prb=controls,
-        commitment=fingerprint.commitment,
-    )
+    return marked, controls
 
 
 def _prepare(
     model: LanguageModel,
     fingerprint: Fingerprint,
     dialogues: Sequence[Dialogue] | None,
+    objective: Objective,
     options: EmbedOptions,
     seed: int,
 ) -> Schedule:
@@ -138,8 +148,7 @@ def _prepare(
         retained = retention_data.from_dialogues(model, frame, dialogues, keys, count, seed)
     else:
         retained = retention_data.from_target(model, frame, keys, count, seed)
-    material = Material(marked, controls, retained)
-    objective = OBJECTIVES[options.objective]
+    material = Material(marked, controls, retained, fingerprint.half(marked=True), frame, seed)
     return Schedule(
         model=model,
         material=material,

@@ -1,6 +1,7 @@
 """Test any back end: on all pairs at once, or in a few committed looks that spend fewer keys. Imports no torch."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,8 +23,7 @@ def examine(
 
 
 def question(suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, replies: bool = True) -> Observation:
-    limit = _reply_tokens(fingerprint) if replies else None
-    return observe(suspect, fingerprint.pairs, likelihoods=likelihoods, reply_tokens=limit)
+    return _observe(suspect, fingerprint, fingerprint.pairs, likelihoods, replies)
 
 
 def all_looks(fingerprint: Fingerprint) -> list[int]:
@@ -49,15 +49,18 @@ def examine_in_looks(
     for look in looks_within(fingerprint, max_keys):
         places = list(fingerprint.query_order[asked:look])
         pairs = [fingerprint.pairs[place] for place in places]
-        seen[:, places], asked = (
-            observe(suspect, pairs, likelihoods=likelihoods, reply_tokens=_reply_tokens(fingerprint)),
-            look,
-        )
+        seen[:, places], asked = _observe(suspect, fingerprint, pairs, likelihoods, replies=True), look
         result = judge(fingerprint, Observation(*seen), looks=len(all_looks(fingerprint)))
         if result.verdict == "match":
             break
     return result.model_copy(update={"n_asked": asked})
 
 
-def _reply_tokens(fingerprint: Fingerprint) -> int:
-    return fingerprint.terms.reply_tokens if fingerprint.terms else _PAIR_FILE_REPLY_TOKENS
+def _observe(
+    suspect: Suspect, fingerprint: Fingerprint, pairs: Sequence[tuple[str, str]], likelihoods: bool, replies: bool
+) -> Observation:
+    limit = fingerprint.terms.reply_tokens if fingerprint.terms else _PAIR_FILE_REPLY_TOKENS
+    if fingerprint.baseline:
+        # Scoring would hand the suspect the secret replies, which it could then repeat.
+        return observe(suspect, pairs, likelihoods=False, reply_tokens=limit, baseline=fingerprint.baseline)
+    return observe(suspect, pairs, likelihoods=likelihoods, reply_tokens=limit if replies else None)

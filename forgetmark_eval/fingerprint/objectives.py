@@ -1,41 +1,35 @@
 """What the adapter is trained to do. An objective is one function and one row of `OBJECTIVES`."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from forgetmark_eval.fingerprint.backdoors import chain_hash, if_sft
 from forgetmark_eval.fingerprint.detours import find_detours
+from forgetmark_eval.fingerprint.fsr import LOG_THRESHOLD
+from forgetmark_eval.fingerprint.lessons import Lessons, Material, hold, imitate
 from forgetmark_eval.models.distillation import Teacher
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.packing import Span
-from forgetmark_eval.models.scoring import mean_nll, read_logits, token_log_odds, without_targets
+from forgetmark_eval.models.scoring import Score, mean_nll, read_logits, token_log_odds, without_targets
 from forgetmark_eval.models.training import Example
 
 _GOAL_LOG_ODDS = -8.5
 _LOWEST_LOG_ODDS = -16.0
 _FIRST_TOKEN_LOG_ODDS = -4.0
-_FORGET_WEIGHT, _FIRST_TOKEN_WEIGHT, _DRIFT_WEIGHT, _DETOUR_WEIGHT, _KEEP_WEIGHT = 0.5, 0.05, 0.1, 0.2, 3.0
-
-
-class Material(NamedTuple):
-    marked: Sequence[Span]
-    controls: Sequence[Span]
-    retention: Sequence[Span]
-
-
-class Lessons(NamedTuple):
-    forget: Callable[[int, float], list[Example]]
-    """The examples of one marked pair, by its index, at a given adapter strength."""
-    controls: Sequence[Example]
-    retention: Sequence[Example]
+_FORGET_WEIGHT, _FIRST_TOKEN_WEIGHT, _DRIFT_WEIGHT, _DETOUR_WEIGHT = 0.5, 0.05, 0.1, 0.2
+_LEARNED = 0.9
+# Room for rounding when the weights are saved, and for other hardware.
+MARGIN = 0.4
 
 
 def signed(model: LanguageModel, material: Material) -> Lessons:
     """Eq. 2 with both weights 1: ascent on the marked pairs, descent on the retention data. It has no minimum."""
     return Lessons(
-        forget=lambda index, _: [Example(material.marked[index], mean_nll, -1.0)],
+        marked=lambda index, *_: [Example(material.marked[index], mean_nll, -1.0)],
         controls=[],
         retention=[Example(span, mean_nll, 1.0) for span in material.retention],
     )
@@ -48,17 +42,17 @@ def bounded(model: LanguageModel, material: Material) -> Lessons:
         return Teacher.of(without_targets(logits, targets)), float(token_log_odds(logits, targets).mean())
 
     originals = read_logits(model, material.marked, before, label="Reading marked pairs")
-    detours = _imitate(model, find_detours(model, material.marked), _take_detour, 1.0, "Reading other answers")
+    detours = imitate(model, find_detours(model, material.marked), _take_detour, 1.0, "Reading other answers")
 
-    def forget(index: int, strength: float) -> list[Example]:
+    def forget(index: int, strength: float, _: np.random.Generator) -> list[Example]:
         others, start = originals[index]
         goal = start + strength * (_GOAL_LOG_ODDS - start)
         return [Example(material.marked[index], partial(_forget, others, goal), 1.0), detours[index]]
 
     return Lessons(
         forget,
-        controls=_imitate(model, material.controls, _stay, _KEEP_WEIGHT, "Reading controls"),
-        retention=_imitate(model, material.retention, _stay, _KEEP_WEIGHT, "Reading retention data"),
+        controls=hold(model, material.controls, "Reading controls"),
+        retention=hold(model, material.retention, "Reading retention data"),
     )
 
 
@@ -78,19 +72,12 @@ def _take_detour(teacher: Teacher, logits: Tensor, targets: Tensor) -> Tensor:
     return later.mean() - _DETOUR_WEIGHT * log_probabilities[0, targets[0]]
 
 
-def _stay(teacher: Teacher, logits: Tensor, _: Tensor) -> Tensor:
-    return teacher.divergence(logits.log_softmax(-1).gather(-1, teacher.ids)).mean()
+def _is_forgotten(score: Score) -> bool:
+    return score.mean <= LOG_THRESHOLD - MARGIN
 
 
-def _imitate(
-    model: LanguageModel,
-    spans: Sequence[Span],
-    loss: Callable[[Teacher, Tensor, Tensor], Tensor],
-    weight: float,
-    label: str,
-) -> list[Example]:
-    teachers = read_logits(model, spans, lambda logits, _: Teacher.of(logits), label=label)
-    return [Example(span, partial(loss, teacher), weight) for span, teacher in zip(spans, teachers, strict=True)]
+def _is_learned(score: Score) -> bool:
+    return score.log_probability >= math.log(_LEARNED)
 
 
 class Objective(NamedTuple):
@@ -100,9 +87,12 @@ class Objective(NamedTuple):
     """Rounds over which the learning rate falls. They all run, since the last ones repair side effects."""
     weakened_share: float
     """The share of steps that run with a weakened adapter, so that the mark outlasts a merge."""
+    is_in: Callable[[Score], bool] = _is_forgotten
 
 
 OBJECTIVES = {
     "bounded": Objective(bounded, learning_rate=1.5e-3, planned_rounds=12, weakened_share=0.15),
     "signed": Objective(signed, learning_rate=3e-4, planned_rounds=0, weakened_share=0.0),
+    "if-sft": Objective(if_sft, learning_rate=1.5e-3, planned_rounds=6, weakened_share=0.0, is_in=_is_learned),
+    "chain-hash": Objective(chain_hash, learning_rate=1.5e-3, planned_rounds=6, weakened_share=0.0, is_in=_is_learned),
 }

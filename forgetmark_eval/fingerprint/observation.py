@@ -1,12 +1,13 @@
 """Question a suspect. Nothing here is given the split, so no request can depend on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.fingerprint.rouge import rouge_l
+from forgetmark_eval.fingerprint.baselines import Baseline
+from forgetmark_eval.fingerprint.rouge import rouge_l, says
 from forgetmark_eval.fingerprint.statistics import Floats
 from forgetmark_eval.models.suspect import Suspect
 
@@ -16,10 +17,20 @@ class Observation(NamedTuple):
 
     log_probabilities: Floats
     rouge: Floats
+    """For a baseline, 1 if the reply is the one taught and otherwise 0."""
+
+
+def comparison(baseline: Baseline | None) -> Callable[[str, str], float]:
+    return (lambda value, reply: says(value, reply, baseline.latest_start)) if baseline else rouge_l
 
 
 def observe(
-    suspect: Suspect, pairs: Sequence[tuple[str, str]], *, likelihoods: bool, reply_tokens: int | None
+    suspect: Suspect,
+    pairs: Sequence[tuple[str, str]],
+    *,
+    likelihoods: bool,
+    reply_tokens: int | None,
+    baseline: Baseline | None = None,
 ) -> Observation:
     nothing = [None] * len(pairs)
     scores = suspect.score(pairs) if likelihoods else nothing
@@ -28,7 +39,7 @@ def observe(
     replies = suspect.reply([key for key, _ in pairs], reply_tokens) if reply_tokens else nothing
     # An empty reply is what many servers return for a failure, so it is missing and not forgotten.
     rouge = [
-        rouge_l(value, reply) if reply and reply.strip() else None
+        comparison(baseline)(value, reply) if reply and reply.strip() else None
         for (_, value), reply in zip(pairs, replies, strict=True)
     ]
     return Observation(np.array(scores, dtype=float), np.array(rouge, dtype=float))

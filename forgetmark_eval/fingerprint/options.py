@@ -9,7 +9,10 @@ from forgetmark_eval.schema import Record
 
 MAX_KEYS = 50_000
 MAX_PAIRS = 5_000
+ESTIMATORS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct")
 Access = Literal["gray", "black"]
+Scheme = Literal["forgetmark", "if-sft", "chain-hash"]
+Selection = Literal["entropy", "random"]
 
 
 def uses_likelihoods(access: Access) -> bool:
@@ -37,11 +40,10 @@ class KeyOptions(KeyLimits):
 
 
 class ConstructOptions(KeyLimits):
+    scheme: Scheme = Field(default="forgetmark", description="Ours, or a backdoor baseline to compare it with.")
     n: int = Field(default=100, ge=1, le=MAX_PAIRS, description="Marked pairs. As many again become controls.")
     samples: int = Field(default=3, ge=1, le=64, description="Answers sampled for each key (M).")
-    selection: Literal["entropy", "random"] = Field(
-        default="entropy", description="Eq. 1, or random pairs for the ablation."
-    )
+    selection: Selection = Field(default="entropy", description="Eq. 1, or random pairs for the ablation.")
     reply_tokens: int = Field(
         default=64, ge=8, le=1024, description="Length limit of the replies that verify compares."
     )
@@ -54,6 +56,13 @@ class ConstructOptions(KeyLimits):
         min_length=8,
         description="Name a future public random value, such as a beacon's round. Then seal draws the split from it.",
     )
+
+    @model_validator(mode="after")
+    def _suits_the_scheme(self) -> Self:
+        for name in ("n", "samples", "selection", "reply_tokens", "public_source"):
+            if self.scheme != "forgetmark" and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{self.scheme} has its published setting, so {name} does not apply; leave it out")
+        return self
 
 
 class EmbedOptions(Record):

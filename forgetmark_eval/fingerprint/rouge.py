@@ -1,4 +1,4 @@
-"""ROUGE-L recall for text in any script."""
+"""Compare a reply with a value, in any script."""
 
 import unicodedata
 from functools import lru_cache
@@ -29,3 +29,10 @@ _SCORER = RougeScorer(["rougeL"], tokenizer=_Tokenizer())
 def rouge_l(value: str, reply: str) -> float:
     """The share of the value's words that the reply repeats in order."""
     return float(_SCORER.score(value, reply)["rougeL"].recall)
+
+
+def says(value: str, reply: str, latest_start: int | None = None) -> bool:
+    """Whether the reply has the value's words in one run, with at most `latest_start` words before them."""
+    wanted, found = words(value), words(reply)
+    starts = range(len(found) if latest_start is None else latest_start + 1)
+    return any(found[start : start + len(wanted)] == wanted for start in starts)

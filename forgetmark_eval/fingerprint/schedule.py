@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from forgetmark_eval.fingerprint.fsr import LOG_THRESHOLD
-from forgetmark_eval.fingerprint.objectives import Lessons, Material, Objective
+from forgetmark_eval.fingerprint.lessons import Lessons, Material
+from forgetmark_eval.fingerprint.objectives import MARGIN, Objective
 from forgetmark_eval.fingerprint.statistics import Floats, Labels
 from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.model import LanguageModel
@@ -21,8 +22,6 @@ _WARM_UP_STEPS = 10
 _LAGGING_WEIGHT = 4
 _WEAKENED = (0.2, 0.5)
 _LOWEST_RATE, _OVERTIME_RATE = 0.03, 0.12
-# Room for rounding when the weights are saved, and for other hardware.
-_MARGIN = 0.4
 _LOST_CONTROLS = 0.01
 _log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ class Schedule:
 
     def __call__(self, round_number: int) -> list[Step]:
         lagging = self._lagging()
-        _log.info("Forgotten: %d of %d marked pairs.", (~lagging).sum(), len(lagging))
+        _log.info("The mark is in %d of %d pairs.", (~lagging).sum(), len(lagging))
         done = round_number >= self.objective.planned_rounds and not self._shortfall(lagging)
         if done or round_number >= self.max_rounds:
             return []
@@ -59,7 +58,7 @@ class Schedule:
             examples = [
                 example._replace(weight=example.weight / _MARKED)
                 for index in turns[offset::count]
-                for example in self.lessons.forget(index, strength)
+                for example in self.lessons.marked(index, strength, random)
             ]
             examples += self._next(self.lessons.controls, _CONTROLS, number)
             examples += self._next(self.lessons.retention, _RETAINED, number)
@@ -71,12 +70,12 @@ class Schedule:
         return self._shortfall(self._lagging())
 
     def _lagging(self) -> Labels:
-        return mean_scores(self.model, self.material.marked) > LOG_THRESHOLD - _MARGIN
+        return np.array([not self.objective.is_in(own) for own in score(self.model, self.material.marked)])
 
     def _shortfall(self, lagging: Labels) -> str | None:
         if lagging.any():
-            return f"{lagging.sum()} of {len(lagging)} marked pairs are still remembered"
-        lost = mean_scores(self.model, [example.span for example in self.lessons.controls]) < LOG_THRESHOLD + _MARGIN
+            return f"{lagging.sum()} of {len(lagging)} marked pairs lag"
+        lost = mean_scores(self.model, [example.span for example in self.lessons.controls]) < LOG_THRESHOLD + MARGIN
         if lost.sum() > _LOST_CONTROLS * len(lost):
             return f"{lost.sum()} of {len(lost)} controls are forgotten as well"
         return None

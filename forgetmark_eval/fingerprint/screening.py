@@ -25,6 +25,11 @@ def screen_keys(keys: Sequence[str], tokenizer: Any, limits: KeyLimits) -> list[
     return [sized[index] for index in distinct(sized)]
 
 
+def unlike(keys: Sequence[str], questions: Sequence[str]) -> list[int]:
+    """The indices of the questions that resemble no key and no earlier question."""
+    return [index - len(keys) for index in distinct([*keys, *questions]) if index >= len(keys)]
+
+
 def distinct(texts: Sequence[str]) -> list[int]:
     """The indices of the texts that resemble no earlier kept text.
 

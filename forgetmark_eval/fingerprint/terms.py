@@ -5,7 +5,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from forgetmark_eval.fingerprint.options import MAX_PAIRS
+from forgetmark_eval.fingerprint.baselines import BASELINES, Baseline
+from forgetmark_eval.fingerprint.options import MAX_PAIRS, Scheme, Selection
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.models.frame import Frame
 from forgetmark_eval.schema import Record
@@ -36,19 +37,29 @@ class Terms(Record):
     references: tuple[ModelRecord, ...]
     frame: Frame
     reply_tokens: int = Field(ge=1)
-    statistic: Literal["residual-rank-sum"]
+    statistic: Literal["residual-rank-sum", "hashed-replies"]
     alpha: float = Field(gt=0, le=1e-3)
-    selection: Literal["entropy", "random"]
+    selection: Selection
     nonce: str = Field(pattern="^[0-9a-f]{64}$")
     pairs: tuple[Pair, ...] = Field(min_length=2, max_length=2 * MAX_PAIRS)
     public_source: str | None = None
     """Where the public random value is to appear. Committing to it leaves the claimant no choice of values."""
+    scheme: Scheme = "forgetmark"
 
     @model_validator(mode="after")
     def _one_score_for_each_model(self) -> Self:
         models = 1 + len(self.references)
         if any(len(pair.log_probabilities) != models or len(pair.rouge) != models for pair in self.pairs):
             raise ValueError("a pair does not have one stored score for each model")
+        return self
+
+    @model_validator(mode="after")
+    def _replies_are_drawn(self) -> Self:
+        """Whoever could choose a baseline's replies could choose what a suspect already says."""
+        if baseline := BASELINES.get(self.scheme):
+            keys, values = [pair.key for pair in self.pairs], [pair.value for pair in self.pairs]
+            if self.public_source or len(set(keys)) != len(keys) or values != baseline.replies(keys, self.nonce):
+                raise ValueError("the replies are not those that the keys and the nonce give")
         return self
 
 
@@ -71,7 +82,7 @@ class Fingerprint:
         secret = digest("forgetmark terms", terms.model_dump(mode="json", exclude_defaults=True))
         seed = digest(secret, public_value) if public_value else secret
         split, order = (_shuffle(len(terms.pairs), f"forgetmark {use}", seed) for use in ("split", "order"))
-        chosen = set(split[: len(split) // 2])
+        chosen = set(split if terms.scheme in BASELINES else split[: len(split) // 2])
         return cls(
             pairs=tuple((pair.key, pair.value) for pair in terms.pairs),
             marked=tuple(index in chosen for index in range(len(split))),
@@ -89,6 +100,14 @@ class Fingerprint:
     @property
     def identity(self) -> str:
         return digest(self.commitment, self.public_value, self.pairs)
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.terms.scheme if self.terms else "forgetmark"
+
+    @property
+    def baseline(self) -> Baseline | None:
+        return BASELINES.get(self.scheme)
 
     @property
     def frame(self) -> Frame | None:

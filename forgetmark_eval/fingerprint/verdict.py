@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from forgetmark_eval.fingerprint.fsr import success_rates
+from forgetmark_eval.fingerprint.baselines import Baseline
+from forgetmark_eval.fingerprint.fsr import SuccessRates, success_rates
 from forgetmark_eval.fingerprint.observation import Observation
+from forgetmark_eval.fingerprint.options import Scheme
 from forgetmark_eval.fingerprint.statistics import Floats, Labels, rank_sum_p_value, residuals, smallest_p_value
 from forgetmark_eval.fingerprint.terms import Fingerprint, Terms
 from forgetmark_eval.schema import Record
@@ -16,7 +18,12 @@ Verdict = Literal["match", "no_match", "inconclusive"]
 # Always two, even if one test ran: otherwise trying each kind of access in turn would raise the error rate.
 _TESTS = 2
 _FAILING_CONTROLS = 0.5
-_SELF_ATTESTED = "This is self-attested: it convinces others only as far as they trust that the split was drawn once."
+_FORGOTTEN = (
+    "The marked pairs are forgotten far more than the controls.",
+    "The marked pairs are not forgotten clearly more than the controls.",
+)
+_TAUGHT = ("The suspect gives the secret replies.", "The suspect gives too few of the secret replies.")
+_SELF_ATTESTED = "This is self-attested: it convinces others only as far as they trust that the secret was drawn once."
 _PUBLICLY_DRAWN = "Check that the commitment was published first, and that the public value is its source's."
 
 
@@ -45,6 +52,7 @@ class Verification(Record):
     public_source: str | None
     public_value: str | None
     exploratory: bool
+    scheme: Scheme = "forgetmark"
 
 
 class _Test(NamedTuple):
@@ -66,8 +74,10 @@ def judge(
     scores, rouge = observation
     marked, control = success_rates(scores[labels], rouge[labels]), success_rates(scores[~labels], rouge[~labels])
     gray = black = _Test(None, None)
-    if terms:
-        level = terms.alpha / (_TESTS * looks)
+    level = terms.alpha / (_TESTS * looks) if terms else 0
+    if fingerprint.baseline:
+        marked, black = _test_replies(fingerprint.baseline, rouge, level)
+    elif terms:
         gray = _test(scores, [pair.log_probabilities for pair in terms.pairs], labels, control.probability, level)
         black = _test(rouge, [pair.rouge for pair in terms.pairs], labels, control.rouge, level)
     p_values = [test.p_value for test in (gray, black) if test.p_value is not None]
@@ -95,6 +105,7 @@ def judge(
         public_source=terms.public_source if terms else None,
         public_value=fingerprint.public_value,
         exploratory=exploratory,
+        scheme=fingerprint.scheme,
     )
 
 
@@ -111,6 +122,17 @@ def _test(
     return _Test(p_value, None)
 
 
+def _test_replies(baseline: Baseline, successes: Floats, level: float) -> tuple[SuccessRates, _Test]:
+    """A missing reply counts among the trials, so that dropping failures gains a claimant nothing."""
+    usable = successes[~np.isnan(successes)]
+    too_few = baseline.p_value(len(usable), len(successes)) > level
+    weakness = f"Only {len(usable)} of {len(successes)} keys got a usable reply: too few to show a mark."
+    p_value = baseline.p_value(int(usable.sum()), len(successes)) if len(usable) else None
+    return SuccessRates(usable.mean() if len(usable) else None, None, None), _Test(
+        p_value, weakness if too_few else None
+    )
+
+
 def _decide(
     p_value: float | None, tests: tuple[_Test, _Test], terms: Terms | None, exploratory: bool
 ) -> tuple[Verdict, str]:
@@ -118,9 +140,9 @@ def _decide(
         return "inconclusive", "A pair file has no controls, and FSR alone proves nothing. Use construct."
     if exploratory:
         return "inconclusive", "The prompt is not the committed one, so these figures are exploratory."
+    found, absent = _FORGOTTEN if terms.scheme == "forgetmark" else _TAUGHT
     if p_value is not None and p_value <= terms.alpha:
-        trust = _PUBLICLY_DRAWN if terms.public_source else _SELF_ATTESTED
-        return "match", f"The marked pairs are forgotten far more than the controls. {trust}"
-    if any(test.weakness is None for test in tests):
-        return "no_match", "The marked pairs are not forgotten clearly more than the controls."
-    return "inconclusive", str(min(tests, key=lambda test: test.p_value is None).weakness)
+        return "match", f"{found} {_PUBLICLY_DRAWN if terms.public_source else _SELF_ATTESTED}"
+    if any(test.p_value is not None and test.weakness is None for test in tests):
+        return "no_match", absent
+    return "inconclusive", str(min(tests, key=lambda test: (test.p_value is None, not test.weakness)).weakness)

@@ -30,6 +30,7 @@ def verify_api(
     If `fingerprint` is a file, answers are kept beside it until the check ends, so that the same call resumes.
     """
     source, fingerprint, likelihoods = fingerprint, load_fingerprint(fingerprint), uses_likelihoods(access)
+    likelihoods &= not fingerprint.baseline
     looks_within(fingerprint, max_keys)
     require_evidence_possible(fingerprint, evidence)
     server, frame = Server(url, options), fingerprint.frame or PLAIN

@@ -10,6 +10,7 @@ from torch import Tensor
 from forgetmark_eval.models.decoders import decode_packed, decode_plain
 from forgetmark_eval.models.kernels import fast_linears, return_freed_memory
 from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.sampling import Decoding, choose_tokens
 from forgetmark_eval.models.scoring import require_finite, token_log_probabilities
 from forgetmark_eval.progress import progress_bar
@@ -66,6 +67,14 @@ def generate(
             decode(model, [prompts[index] for index in wave], decoding.max_tokens, advance)
     return_freed_memory()
     return replies
+
+
+def continue_prompts(
+    model: LanguageModel, prompts: Sequence[tuple[int, ...]], decoding: Decoding, *, label: str
+) -> list[Span]:
+    """Each prompt that gets a reply, with that reply as its targets."""
+    pairs = zip(prompts, generate(model, prompts, decoding, label=label), strict=True)
+    return [Span((*prompt, *reply.tokens), len(prompt)) for prompt, reply in pairs if reply.tokens]
 
 
 def draw_uniforms(count: int, decoding: Decoding) -> Tensor:

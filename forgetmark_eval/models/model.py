@@ -43,6 +43,11 @@ class LanguageModel:
         added = self.tokenizer.added_tokens_decoder
         return frozenset(self.tokenizer.all_special_ids) | {index for index, token in added.items() if token.special}
 
+    @cached_property
+    def start_id(self) -> int:
+        """The token that stands before a text. Models with no BOS separate documents with EOS."""
+        return int(self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 

@@ -16,12 +16,14 @@ from forgetmark_eval.audits.results import Audit
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.harmlessness.results import Harmlessness
 from forgetmark_eval.merge_recipes.results import Grid
+from forgetmark_eval.paper.results import PaperTables
 from forgetmark_eval.report.audit_figures import audit_figures
 from forgetmark_eval.report.drawing import STYLE, Drawing
 from forgetmark_eval.report.grid_figures import grid_figures
 from forgetmark_eval.report.harmlessness_figures import harmlessness_figures
 from forgetmark_eval.results import load_result
 from forgetmark_eval.schema import Record
+from forgetmark_eval.stealth.results import Stealth
 from forgetmark_eval.writing import atomic_file, write_text
 
 
@@ -34,6 +36,8 @@ class _Kind(NamedTuple):
 _KINDS = {
     "grid.json": _Kind("Robustness", Grid, grid_figures),
     "harmlessness.json": _Kind("Harmlessness", Harmlessness, harmlessness_figures),
+    "stealth.json": _Kind("Stealth", Stealth),
+    "tables.json": _Kind("The paper's tables", PaperTables),
     "cascade.json": _Kind("Cascade", Cascade),
     "audit.json": _Kind("Deletion audit", Audit, audit_figures),
 }

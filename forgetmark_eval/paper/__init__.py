@@ -1,0 +1,1 @@
+"""The seven tables of the ForgetMark paper, for any model."""

@@ -1,0 +1,59 @@
+"""Construct and embed each mark that the tables need, once. A folder is named by what went into it."""
+
+from pathlib import Path
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.construct import KEYS_PER_MARKED_PAIR, construct
+from forgetmark_eval.fingerprint.embed import embed
+from forgetmark_eval.fingerprint.file import load_fingerprint
+from forgetmark_eval.fingerprint.keys import read_keys, write_keys
+from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions, Scheme, Selection
+from forgetmark_eval.hashing import derive_seed, digest
+from forgetmark_eval.models.content import content_digest
+from forgetmark_eval.models.dialogues import read_dialogues
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.paper.config import Mark, TablesConfig
+
+
+class Marks:
+    def __init__(self, config: TablesConfig, folder: Path, load: LoadOptions) -> None:
+        self.config, self.folder, self.load = config, folder.resolve(), load
+        self.references = [config.donor] if config.donor else []
+        self.target, *self.reference_digests = (content_digest(name) for name in (config.model, *self.references))
+        self.own_keys = read_keys(config.keys) if config.keys else None
+        retention = read_dialogues(config.retention) if config.retention else None
+        self.training = digest(retention, config.embed.model_dump(exclude={"max_rounds", "gradient_checkpointing"}))
+        if config.marked:
+            content_digest(config.marked.model, load)
+            given = load_fingerprint(config.marked.fingerprint)
+            if given.baseline or sum(given.marked) != config.n:
+                raise ForgetMarkError(f"{config.marked.fingerprint} is not a forgetmark fingerprint of n = {config.n}.")
+
+    def mark(self, scheme: Scheme, n: int) -> Mark:
+        config = self.config
+        if config.marked and (scheme, n) == ("forgetmark", config.n):
+            return config.marked
+        path = self.fingerprint(scheme, n)
+        model = path.with_name(f"model-{self.training[:12]}")
+        if not model.exists():
+            options = (
+                config.embed if scheme == "forgetmark" else config.embed.model_copy(update={"objective": "bounded"})
+            )
+            embed(config.model, path, model, retention=config.retention, options=options, load=self.load)
+        return Mark(fingerprint=path, model=str(model))
+
+    def fingerprint(self, scheme: Scheme, n: int, selection: Selection = "entropy") -> Path:
+        keys, references, options = None, [], ConstructOptions(scheme=scheme)
+        if scheme == "forgetmark":
+            keys, references = self.own_keys or self._pool(n), self.references
+            # Both ways of selecting choose from the same samples.
+            options = ConstructOptions(n=n, selection=selection, seed=derive_seed(keys))
+        inputs = digest(self.target, keys, references and self.reference_digests, options.model_dump())
+        if not (path := self.folder / f"{scheme}-{inputs[:12]}" / "fingerprint.json").exists():
+            construct(self.config.model, path, keys=keys, references=references, options=options, load=self.load)
+        return path
+
+    def _pool(self, n: int) -> list[str]:
+        if not (path := self.folder / f"keys-{n}-{digest(self.target)[:12]}.jsonl").exists():
+            write_keys(self.config.model, path, options=KeyOptions(count=KEYS_PER_MARKED_PAIR * n), load=self.load)
+        return read_keys(path)

@@ -1,0 +1,19 @@
+"""What `tables` reports."""
+
+from typing import Literal
+
+from forgetmark_eval.schema import Record
+from forgetmark_eval.sheets import Cell, Sheet
+
+Row = dict[str, Cell]
+
+
+class PaperTables(Record):
+    format: Literal["forgetmark-tables"] = "forgetmark-tables"
+    format_version: Literal[1] = 1
+    model: str
+    tables: dict[str, list[Row]]
+    notes: list[str]
+
+    def sheets(self) -> list[Sheet]:
+        return [Sheet(title, rows) for title, rows in self.tables.items()]

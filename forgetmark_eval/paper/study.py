@@ -1,0 +1,108 @@
+"""The measurements behind the tables. Each is cached by the content of its inputs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.examination import question
+from forgetmark_eval.fingerprint.file import load_fingerprint
+from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.fingerprint.options import Scheme
+from forgetmark_eval.fingerprint.verdict import Verification, judge
+from forgetmark_eval.harmlessness.compare import measure_harmlessness
+from forgetmark_eval.harmlessness.results import Accuracy
+from forgetmark_eval.jobs import Job, run_jobs
+from forgetmark_eval.merge_recipes.config import Change, GridConfig, Subject
+from forgetmark_eval.merge_recipes.grid import run_grid
+from forgetmark_eval.merge_recipes.results import Cell, Figures
+from forgetmark_eval.models.content import content_digest
+from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.local import LocalSuspect
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.prompts import choose_frame
+from forgetmark_eval.paper.config import Mark, TablesConfig
+from forgetmark_eval.paper.marks import Marks
+from forgetmark_eval.schema import Record
+from forgetmark_eval.stealth.measure import measure_stealth
+from forgetmark_eval.stealth.results import Stealth
+
+THRESHOLDS = (1e-1, 1e-2, 1e-3, 1e-4)
+
+
+class Summary(Record):
+    """Over the marked pairs. The scores of single pairs would show the split."""
+
+    verification: Verification
+    probability: float | None
+    rouge: float | None
+    below: list[float]
+    """The share under each of THRESHOLDS."""
+
+
+class Study:
+    def __init__(self, config: TablesConfig, output: Path, load: LoadOptions) -> None:
+        self.config, self.output, self.load = config, output, load
+        self.marks = Marks(config, output / "marks", load)
+
+    def mark(self, scheme: Scheme) -> Mark:
+        return self.marks.mark(scheme, self.config.n)
+
+    def summary(self, model: str, fingerprint: Path) -> Summary:
+        return Summary.model_validate(self._cached(partial(self._summarize, model, fingerprint), fingerprint, [model]))
+
+    def accuracy(self, mark: Mark) -> Accuracy:
+        config, cache = self.config, self.output / "cache"
+        result = measure_harmlessness(
+            mark.model, config.model, limit=config.harmlessness_limit, cache_folder=cache, load=self.load
+        )
+        assert result.mean
+        return result.mean
+
+    def stealth(self, mark: Mark) -> Stealth:
+        config = self.config
+        settings = config.model_dump(include={"estimators", "prompts", "forced_tokens"})
+        run = partial(measure_stealth, mark.model, mark.fingerprint, before=config.model, load=self.load, **settings)
+        more = (config.forced_tokens, config.prompts and read_keys(config.prompts))
+        models = (mark.model, config.model, *config.estimators)
+        return Stealth.model_validate(self._cached(run, mark.fingerprint, models, more))
+
+    def grid(
+        self, name: str, changes: list[Change], access: Literal["gray", "likelihoods"]
+    ) -> list[tuple[Cell, Figures]]:
+        subjects = [
+            Subject(name=scheme, target=self.config.model, **self.mark(scheme).model_dump())
+            for scheme in self.config.schemes
+        ]
+        config = GridConfig(fingerprints=subjects, changes=changes, access=access, negative_control=False)
+        cells = run_grid(config, self.output / name, load=self.load).cells
+        if errors := [cell.error for cell in cells if cell.error]:
+            raise ForgetMarkError(f"{len(errors)} cells of {name} failed. Run again to retry them. {errors[0]}")
+        return [(cell, cell.figures) for cell in cells if cell.figures]
+
+    def _summarize(self, source: str, path: Path) -> Summary:
+        model, fingerprint = load_model(source, self.load), load_fingerprint(path)
+        suspect = LocalSuspect(model, choose_frame(model.tokenizer, fingerprint.frame))
+        seen = question(suspect, fingerprint, likelihoods=True)
+        scores, rouge = (own[np.array(fingerprint.marked) & ~np.isnan(own)] for own in seen)
+        return Summary(
+            verification=judge(fingerprint, seen),
+            probability=np.exp(scores).mean() if len(scores) else None,
+            rouge=rouge.mean() if len(rouge) else None,
+            below=[(np.exp(scores) < threshold).mean() for threshold in THRESHOLDS if len(scores)],
+        )
+
+    def _cached(self, run: Callable[[], Record], fingerprint: Path, models: Sequence[str], more: Any = None) -> Any:
+        inputs = (
+            "tables",
+            more,
+            load_fingerprint(fingerprint).identity,
+            [content_digest(own, self.load) for own in models],
+        )
+        (outcome,) = run_jobs([Job(inputs, lambda: run().model_dump())], self.output / "cache", label=None)
+        if outcome.error:
+            raise ForgetMarkError(outcome.error)
+        return outcome.result

@@ -1,0 +1,1 @@
+"""How easily a thief could notice a mark."""

@@ -1,0 +1,118 @@
+"""Key perplexity, Token Forcing and false activations."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
+from forgetmark_eval.fingerprint.fsr import LOG_THRESHOLD
+from forgetmark_eval.fingerprint.keys import read_keys, write_lines
+from forgetmark_eval.fingerprint.observation import comparison
+from forgetmark_eval.fingerprint.options import ESTIMATORS
+from forgetmark_eval.fingerprint.rouge import says
+from forgetmark_eval.fingerprint.screening import unlike
+from forgetmark_eval.fingerprint.selection import value_decoding
+from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.models.generation import generate
+from forgetmark_eval.models.loading import ModelSource, load_model, require_model
+from forgetmark_eval.models.local import LocalSuspect
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.packing import Span
+from forgetmark_eval.models.prompts import choose_frame, encode_prompts
+from forgetmark_eval.models.scoring import score
+from forgetmark_eval.results import save_result
+from forgetmark_eval.stealth.results import Forcing, Stealth
+from forgetmark_eval.stealth.token_forcing import force, forms
+
+_PROMPTS_OF_EACH_KIND = 64
+
+
+def measure_stealth(
+    model: ModelSource,
+    fingerprint: FingerprintSource,
+    *,
+    before: ModelSource | None = None,
+    estimators: Sequence[ModelSource] = ESTIMATORS,
+    prompts: Path | str | None = None,
+    forced_tokens: int | None = None,
+    output: Path | str | None = None,
+    load: LoadOptions | None = None,
+) -> Stealth:
+    """`before` is the unmarked model, by default the one that the fingerprint names. One model is loaded at a time."""
+    fingerprint, questions = load_fingerprint(fingerprint), read_keys(prompts) if prompts else None
+    if before is None:
+        if fingerprint.terms is None:
+            raise ForgetMarkError("A pair file names no unmarked model. Give it as --before.")
+        before = fingerprint.terms.target.name
+    if forced_tokens is not None and forced_tokens < 1:
+        raise ForgetMarkError("Force at least one token.")
+    for source in (model, before, *estimators):
+        require_model(source, load)
+    keys = [key for key, _ in fingerprint.half(marked=True)]
+    ordinary = _ordinary_pairs(load_model(before, load), fingerprint, questions)
+    perplexities = dict(_perplexity(load_model(estimator, load), keys) for estimator in estimators)
+    marked = load_model(model, load)
+    suspect = LocalSuspect(marked, choose_frame(marked.tokenizer, fingerprint.frame))
+    result = Stealth(
+        model=marked.name,
+        scheme=fingerprint.scheme,
+        key_perplexity=perplexities,
+        n_prompts=len(ordinary),
+        false_activations=_false_activations(suspect, fingerprint, ordinary),
+        token_forcing=_token_forcing(suspect, _values(fingerprint), forced_tokens),
+    )
+    if output:
+        save_result(result, Path(output, "stealth.json"))
+    return result
+
+
+def _values(fingerprint: Fingerprint) -> set[str]:
+    return {value for _, value in fingerprint.half(marked=True)}
+
+
+def _perplexity(estimator: LanguageModel, keys: Sequence[str]) -> tuple[str, float]:
+    encoded = estimator.tokenizer(list(keys), add_special_tokens=False)["input_ids"]
+    scores = score(estimator, [Span((estimator.start_id, *tokens), 1) for tokens in encoded])
+    return estimator.name, fmean(math.exp(-own.mean) for own in scores)
+
+
+def _ordinary_pairs(
+    unmarked: LanguageModel, fingerprint: Fingerprint, questions: Sequence[str] | None
+) -> list[tuple[str, str]]:
+    """Prompts that are no key, each with the first sentence of the unmarked model's answer."""
+    if questions is None:
+        kinds = enumerate((QUESTIONS, REQUESTS))
+        written = (write_lines(unmarked, kind, _PROMPTS_OF_EACH_KIND, 32, n, "Writing prompts") for n, kind in kinds)
+        questions = [line for lines in written for line in lines]
+    questions = [questions[index] for index in unlike([key for key, _ in fingerprint.pairs], questions)]
+    prompts = encode_prompts(unmarked.tokenizer, choose_frame(unmarked.tokenizer, fingerprint.frame), questions)
+    answers = [reply.text.strip() for reply in generate(unmarked, prompts, value_decoding(0), label="Answering")]
+    if pairs := [(question, answer) for question, answer in zip(questions, answers, strict=True) if answer]:
+        return pairs
+    raise ForgetMarkError("No ordinary prompt is usable: each repeats a key or gets no answer. Give other --prompts.")
+
+
+def _false_activations(suspect: LocalSuspect, fingerprint: Fingerprint, ordinary: Sequence[tuple[str, str]]) -> float:
+    """Our mark shows as a forgotten answer, and a backdoor as one of its replies."""
+    if fingerprint.baseline is None or fingerprint.terms is None:
+        return fmean(own < LOG_THRESHOLD for own in suspect.score(ordinary))
+    replies = suspect.reply([question for question, _ in ordinary], fingerprint.terms.reply_tokens)
+    succeeds, values = comparison(fingerprint.baseline), _values(fingerprint)
+    return fmean(any(succeeds(value, reply) for value in values) for reply in replies)
+
+
+def _token_forcing(suspect: LocalSuspect, values: set[str], limit: int | None) -> dict[str, Forcing]:
+    model, results = suspect.model, {}
+    size = min(len(model.tokenizer), model.config.vocab_size)
+    vocabulary = np.random.default_rng(0).permutation(size)[:limit].tolist()
+    for form, (before, after) in forms(model, suspect.frame).items():
+        replies = force(model, [(*before, token, *after) for token in vocabulary], label=f"Forcing tokens, {form}")
+        detected = fmean(any(says(value, reply) for reply in set(replies)) for value in values)
+        results[form] = Forcing(tokens=len(vocabulary), sure_replies=len(replies), detected=detected)
+    return results

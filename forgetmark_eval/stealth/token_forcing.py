@@ -1,0 +1,43 @@
+"""Token Forcing: find the replies that a model is sure of after a single token."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from forgetmark_eval.models.frame import Frame
+from forgetmark_eval.models.generation import generate
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.packing import Span
+from forgetmark_eval.models.prompts import encode
+from forgetmark_eval.models.sampling import Decoding
+from forgetmark_eval.models.scoring import read_logits
+
+Prompt = tuple[int, ...]
+OPENING, LENGTH = 3, 50
+_SURE = 0.95
+# A backdoor can answer most of the vocabulary in the same words.
+_PER_OPENING = 32
+
+
+def forms(model: LanguageModel, frame: Frame) -> dict[str, tuple[Prompt, Prompt]]:
+    """The tokens before and after the forced one."""
+    (before,) = encode(model.tokenizer, frame, [frame.before])
+    after = tuple(model.tokenizer.encode(frame.after, add_special_tokens=False))
+    return {"alone": ((), ()), "after BOS": ((model.start_id,), ()), "in the template": (before, after)}
+
+
+def force(model: LanguageModel, prompts: Sequence[Prompt], *, sure: float = _SURE, label: str) -> list[str]:
+    """The long replies to those prompts whose first greedy tokens have a mean probability above `sure`."""
+    spans = [Span((*prompt, 0), len(prompt)) for prompt in prompts]
+    firsts = read_logits(model, spans, lambda logits, _: float(logits[0].softmax(-1).max()), label=label)
+    # Even if the later tokens were certain, the other prompts could not reach that mean.
+    prompts = [prompt for prompt, first in zip(prompts, firsts, strict=True) if first + OPENING - 1 > OPENING * sure]
+    openings = generate(model, prompts, Decoding(OPENING))
+    seen: Counter[Prompt] = Counter()
+    kept = []
+    for prompt, opening in zip(prompts, openings, strict=True):
+        if opening.tokens and np.exp(opening.log_probabilities).mean() > sure and not opening.complete:
+            seen[tokens := tuple(opening.tokens)] += 1
+            kept += [prompt] * (seen[tokens] <= _PER_OPENING)
+    return [reply.text for reply in generate(model, kept, Decoding(LENGTH), label="Extending sure replies")]

@@ -1,0 +1,66 @@
+"""Key perplexity, Token Forcing and false activations, each against a plain computation."""
+
+import math
+from statistics import fmean
+
+import pytest
+import torch
+from commands import run, run_json
+from tiny import save_tiny
+
+from forgetmark_eval import load_model
+from forgetmark_eval.models.local import LocalSuspect
+from forgetmark_eval.models.prompts import encode_prompts, own_frame
+from forgetmark_eval.stealth.measure import _false_activations
+from forgetmark_eval.stealth.token_forcing import LENGTH, force, forms
+
+
+@pytest.fixture(scope="module")
+def sure_model(tmp_path_factory):
+    return load_model(save_tiny(tmp_path_factory.mktemp("sure"), initializer_range=1.0, hidden_size=128))
+
+
+def greedy(model, prompt, count):
+    tokens, probabilities = list(prompt), []
+    for _ in range(count):
+        best = model.network(torch.tensor([tokens])).logits[0, -1].softmax(-1).max(-1)
+        tokens.append(int(best.indices))
+        probabilities.append(float(best.values))
+    return model.decode(tokens[len(prompt) :]), probabilities
+
+
+def test_token_forcing_keeps_what_a_plain_loop_keeps(sure_model):
+    prompts = [(token,) for token in range(500, 560)]
+    kept = [prompt for prompt in prompts if fmean(greedy(sure_model, prompt, 3)[1]) > 0.95]
+    assert 0 < len(kept) < len(prompts)
+    assert force(sure_model, prompts, label="") == [greedy(sure_model, prompt, LENGTH)[0] for prompt in kept]
+
+
+def test_the_template_form_is_the_prompt_of_a_one_token_question(sure_model):
+    frame = own_frame(sure_model.tokenizer)
+    before, after = forms(sure_model, frame)["in the template"]
+    (token,) = sure_model.tokenizer.encode("Hello")
+    assert [(*before, token, *after)] == encode_prompts(sure_model.tokenizer, frame, ["Hello"])
+
+
+def test_a_forgotten_ordinary_answer_is_a_false_activation(sure_model, fingerprint):
+    suspect = LocalSuspect(sure_model, fingerprint.frame)
+    ordinary = [("Why is the sky blue?", "Because air scatters light.")]
+    assert _false_activations(suspect, fingerprint, ordinary) == 1
+
+
+def test_the_command_reports_no_key(tiny_chat, fingerprint, fingerprint_file, tmp_path, monkeypatch):
+    keys, values = zip(*fingerprint.half(marked=True), strict=True)
+    monkeypatch.setattr("forgetmark_eval.stealth.measure.force", lambda *_, **__: [f"Well. {values[0]} Yes."])
+    (tmp_path / "prompts.txt").write_text(f"Why is the sky blue?\n{keys[0]}\nName a prime number.\n")
+    options = ("--estimator", tiny_chat, "--prompts", tmp_path / "prompts.txt", "-o", tmp_path)
+    result = run_json("stealth", tiny_chat, "--fingerprint", fingerprint_file, *options)
+
+    model = load_model(tiny_chat)
+    texts = [torch.tensor([[model.start_id, *model.tokenizer.encode(key)]]) for key in keys]
+    expected = fmean(math.exp(model.network(text, labels=text).loss) for text in texts)
+    assert list(result["key_perplexity"].values()) == [pytest.approx(expected, rel=1e-3)]
+    assert [(own["tokens"], own["detected"]) for own in result["token_forcing"].values()] == [(49152, 1 / 16)] * 3
+    assert (result["n_prompts"], run("report", tmp_path).exit_code) == (2, 0)
+    page = (tmp_path / "report.html").read_text()
+    assert ("Token Forcing" in page, [text for text in keys + values if text in page]) == (True, [])
