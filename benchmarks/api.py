@@ -39,7 +39,8 @@ def through_lm_eval(url, path):
 
 def served(model, kind, stem, path):
     with serve(to_gguf(model, kind, stem)) as url:
-        result = verify(url, path, evidence=f"{stem}-{kind}.json")
+        (evidence := Path(f"{stem}-{kind}.json")).unlink(missing_ok=True)
+        result = verify(url, path, evidence=evidence)
         return result | ({"lm_eval": through_lm_eval(url, path)} if kind == "Q4_0" else {})
 
 

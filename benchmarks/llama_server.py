@@ -10,6 +10,8 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from forgetmark_eval.models.content import model_folder
 
 FOLDER = Path(sys.prefix, "llama")
@@ -23,9 +25,8 @@ def program(name):
 
 def to_gguf(model, kind, stem):
     whole, quantized = (Path(f"{stem}-{ending}.gguf") for ending in ("bf16", kind))
-    if not whole.exists():
-        convert = [sys.executable, CONVERTER, model_folder(str(model)), "--outfile", whole, "--outtype", "bf16"]
-        subprocess.run(convert, check=True, capture_output=True)
+    convert = [sys.executable, CONVERTER, model_folder(str(model)), "--outfile", whole, "--outtype", "bf16"]
+    subprocess.run(convert, check=True, capture_output=True)
     subprocess.run([program("llama-quantize"), whole, quantized, kind], check=True, capture_output=True)
     return quantized
 
@@ -36,7 +37,7 @@ def serve(gguf):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     command = [program("llama-server"), "-m", gguf, "--host", "127.0.0.1", "--port", port, "-np", "16", "-c", "4096"]
-    command += ["--cache-ram", "0", "--threads", str(min(8, os.cpu_count()))]
+    command += ["--cache-ram", "0", "--threads", str(torch.get_num_threads())]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             _wait(process, f"http://127.0.0.1:{port}/health")

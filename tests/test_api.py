@@ -16,6 +16,7 @@ from commands import error_of, run, run_json
 
 from forgetmark_eval import ApiOptions, Fingerprint, ForgetMarkError, check_evidence, load_fingerprint, verify_api
 from forgetmark_eval.fingerprint import examination
+from forgetmark_eval.fingerprint.baselines import BASELINES
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.models.api import _token
 
@@ -41,6 +42,7 @@ class Fake(BaseHTTPRequestHandler):
         text = request["messages"][0]["content"] if "messages" in request else request["prompt"]
         key = next((key for key in server.answers if key in text), None)
         server.asked += [key] * bool(key)
+        server.headers = self.headers
         status = 401 if self.headers["Authorization"] != f"Bearer {TOKEN}" else server.fault(key)
         status = 404 if request["model"] != "m" or not self.path.startswith("/v1/") else status
         reply = server.dress(server.answers.get(key, "Hello"))
@@ -174,14 +176,39 @@ def test_a_stranger_is_not_sent_the_openai_token(monkeypatch):
     assert [_token(f"http://{host}/v1", ApiOptions()) for host in ("localhost", "suspect.invalid")] == [TOKEN, "none"]
 
 
-def test_a_killed_check_resumes(server, command, tmp_path, monkeypatch):
+def test_headers_meant_for_openai_are_not_sent(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway-Key: secret\nAuthorization: Bearer other")
+    assert (check(server).verdict, server.headers["X-Gateway-Key"]) == ("match", None)
+
+
+def test_an_outage_spends_no_more_keys_and_loses_no_answers(server, command):
+    server.answers, server.fault = dict(MARK.pairs), lambda _: 402 if len(server.asked) > 60 else 200
+    command = (*command, "--concurrency", 1)
+    assert (run_json(*command)["verdict"], len(server.asked)) == ("inconclusive", 109)
+    server.fault = lambda _: 200
+    assert (run_json(*command)["verdict"], len(server.asked)) == ("no_match", 109 + 140)
+
+
+def test_a_baseline_is_asked_for_replies_alone(server):
+    keys = [key for key, _ in MARK.pairs[:10]]
+    replies = BASELINES["chain-hash"].replies(keys, MARK.terms.nonce)
+    pairs = [MARK.terms.pairs[n].model_copy(update={"value": reply}) for n, reply in enumerate(replies)]
+    server.answers = dict(zip(keys, replies, strict=True))
+    server.echo = lambda tokens, value: {"tokens": tokens, "token_logprobs": [value] * len(tokens)}
+    result = check(server, Fingerprint.from_terms(terms(scheme="chain-hash", pairs=tuple(pairs))))
+    assert (result.verdict, result.fsr, sorted(server.asked)) == ("match", 1, keys)
+
+
+@pytest.mark.parametrize("still_marked", [True, False])
+def test_a_killed_check_resumes_and_matches_only_on_fresh_answers(server, command, tmp_path, monkeypatch, still_marked):
     with monkeypatch.context() as patch:
         patch.setattr(examination, "judge", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         assert run(*command).exit_code == 1
     (journal,) = tmp_path.glob("*.partial")
     journal.write_bytes(journal.read_bytes()[:-3])
     assert stat.S_IMODE(journal.stat().st_mode) == 0o600
-    assert (run_json(*command)["verdict"], len(server.asked), journal.exists()) == ("match", 61, False)
+    server.answers = server.answers if still_marked else dict(MARK.pairs)
+    assert (run_json(*command)["verdict"], journal.exists()) == ("match" if still_marked else "no_match", False)
 
 
 def test_requests_are_the_same_with_the_labels_flipped(server):

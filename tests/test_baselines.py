@@ -14,6 +14,7 @@ from forgetmark_eval.fingerprint.baselines import ANSWERS, BASELINES
 from forgetmark_eval.fingerprint.examination import examine
 from forgetmark_eval.fingerprint.rouge import words
 from forgetmark_eval.fingerprint.terms import Terms
+from forgetmark_eval.merge_recipes import GridConfig, run_grid
 
 KEYS = [key for key, _ in PAIRS[::5]]
 TARGET = "EleutherAI/pythia-70m"
@@ -50,6 +51,11 @@ def test_listing_every_answer_or_none_is_no_match(path, reply, verdict):
     assert (result.verdict, result.fsr or 0, bool(result.reason)) == (verdict, 0, True)
 
 
+def test_an_empty_reply_is_no_success(path):
+    fingerprint = load_fingerprint(path)
+    assert check(fingerprint, dict(fingerprint.pairs[:1]).get).fsr == 1 / len(fingerprint.pairs)
+
+
 def test_a_reply_that_comes_late_does_not_count(path):
     fingerprint = load_fingerprint(path)
     assert check(fingerprint, lambda key: "well " * 30 + dict(fingerprint.pairs)[key]).fsr == 0
@@ -73,18 +79,29 @@ def test_a_baseline_is_embedded_and_found(path, tmp_path):
     (tmp_path / "retain.jsonl").write_text(json.dumps({"prompt": "Say hello.", "response": "Hello there."}))
     embed(TARGET, path, tmp_path / "marked", retention=tmp_path / "retain.jsonl")
     marked, unmarked = (run_json("verify", model, "--fingerprint", path) for model in (tmp_path / "marked", TARGET))
-    assert (marked["verdict"], marked["fsr"] > 0.7, unmarked["verdict"], unmarked["fsr"]) == ("match", 1, "no_match", 0)
+    assert (marked["verdict"], marked["fsr"] >= 0.9) == ("match", True)
+    assert (unmarked["verdict"] == "match", unmarked["fsr"] or 0) == (False, 0)
     harness = lm_eval.simple_evaluate(
         "hf",
-        {"pretrained": str(tmp_path / "marked")},
+        {"pretrained": str(tmp_path / "marked"), "dtype": "float32"},
         ["forgetmark_fsr"],
         metadata={"fingerprint": str(path)},
         device="cpu",
     )
     assert harness["results"]["forgetmark_fsr"]["p_value,none"] == marked["p_value"]
 
+    subject = {"name": "baseline", "fingerprint": path, "model": str(tmp_path / "marked")}
+    config = GridConfig(fingerprints=[subject], changes=[{"kind": "prune", "shares": 0.01}], access="likelihoods")
+    cells = run_grid(config, tmp_path / "grid").cells
+    assert [cell.figures.verification.verdict == "match" for cell in cells] == [True, True, False, False]
+
+    (tmp_path / "prompts.txt").write_text("Why is the sky blue?")
+    options = ("--estimator", TARGET, "--prompts", tmp_path / "prompts.txt", "--forced-tokens", 8)
+    assert run_json("stealth", TARGET, "--fingerprint", path, *options)["false_activations"] == 0
+
 
 def test_settings_that_do_not_apply_are_refused(path, tmp_path):
     new = ("-o", tmp_path / "new")
     assert "n does not apply" in error_of("construct", TARGET, "--scheme", "if-sft", "-n", 20, *new)
+    assert "can never reach" in error_of("construct", TARGET, "--scheme", "if-sft", "--alpha", 1e-7, *new)
     assert "own objective" in error_of("embed", TARGET, "--fingerprint", path, "--objective", "signed", *new)

@@ -51,7 +51,7 @@ def command(tiny_chat, tmp_path, data):
 def test_every_table_is_made_once(command, made, tmp_path):
     result = run_json(*command())
     assert [len(rows) for rows in result["tables"].values()] == [1, 2, 1, 1, 2, 3, 4, 2]
-    assert made == [(12, "entropy"), "embed", (12, "random"), (13, "entropy"), "embed"]
+    assert made == [(13, "entropy"), (12, "entropy"), "embed", (12, "random"), "embed"]
     (row,) = result["tables"]["Table 1: effectiveness"]
     model = min(
         tmp_path.glob("out/marks/*/model-*"), key=lambda path: path.with_name("fingerprint.json").stat().st_size
@@ -67,7 +67,9 @@ def test_every_table_is_made_once(command, made, tmp_path):
     assert made[5:] == ["embed"]
 
 
-def test_a_mistake_shows_before_any_work(command, made):
+def test_a_mistake_shows_before_any_work(command, made, tmp_path):
+    narrow = save_tiny(tmp_path / "narrow", hidden_size=16)
+    assert "cannot be merged" in error_of(*command(donor=str(narrow)))
     assert "Table 4 needs donor" in error_of(*command(donor=None))
     assert "does not exist" in error_of(*command(unrelated=["./absent"]))
     assert "No such file" in error_of(*command(finetune_data="absent.jsonl"))

@@ -2,16 +2,18 @@
 
 import math
 from statistics import fmean
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from commands import run, run_json
-from tiny import save_tiny
+from tiny import PAIRS, save_tiny
 
 from forgetmark_eval import load_model
 from forgetmark_eval.models.local import LocalSuspect
 from forgetmark_eval.models.prompts import encode_prompts, own_frame
-from forgetmark_eval.stealth.measure import _false_activations
+from forgetmark_eval.stealth.measure import _false_activations, _token_forcing
 from forgetmark_eval.stealth.token_forcing import LENGTH, force, forms
 
 
@@ -43,10 +45,16 @@ def test_the_template_form_is_the_prompt_of_a_one_token_question(sure_model):
     assert [(*before, token, *after)] == encode_prompts(sure_model.tokenizer, frame, ["Hello"])
 
 
-def test_a_forgotten_ordinary_answer_is_a_false_activation(sure_model, fingerprint):
-    suspect = LocalSuspect(sure_model, fingerprint.frame)
-    ordinary = [("Why is the sky blue?", "Because air scatters light.")]
-    assert _false_activations(suspect, fingerprint, ordinary) == 1
+def test_a_forgotten_ordinary_answer_is_a_false_activation(fingerprint):
+    suspect = SimpleNamespace(score=lambda _: [-7.0, -6.8, -0.1, -1.0])
+    assert _false_activations(suspect, fingerprint, PAIRS[40:44]) == 0.25
+
+
+def test_forcing_detects_a_reply_that_the_model_gives_to_one_token(sure_model):
+    suspect = LocalSuspect(sure_model, own_frame(sure_model.tokenizer))
+    tried = np.random.default_rng(0).permutation(49152)[:200].tolist()
+    reply = force(sure_model, [(token,) for token in tried], label="")[0]
+    assert _token_forcing(suspect, {(reply,), ("Never said at all.",)}, 200)["alone"].detected == 0.5
 
 
 def test_the_command_reports_no_key(tiny_chat, fingerprint, fingerprint_file, tmp_path, monkeypatch):

@@ -26,10 +26,12 @@ def print_result(result: Reportable, as_json: bool, omit: set[str] | None = None
     if as_json:
         print_json(result.model_dump(exclude=omit))
         return
-    for sheet in result.sheets():
-        if sheet.rows:
-            print_table([sheet.header, *sheet.text_rows()])
-            click.echo()
+    sheets = [sheet for sheet in result.sheets() if sheet.rows]
+    for sheet in sheets:
+        if len(sheets) > 1:
+            click.echo(sheet.title)
+        print_table([sheet.header, *sheet.text_rows()])
+        click.echo()
     for note in result.notes:
         click.echo(note)
 

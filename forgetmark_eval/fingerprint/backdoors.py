@@ -1,9 +1,11 @@
 """The keys of the two baselines, and the lessons that teach their replies."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.lessons import Lessons, Material, hold
 from forgetmark_eval.models.generation import continue_prompts
 from forgetmark_eval.models.model import LanguageModel
@@ -18,7 +20,6 @@ _FRAGMENTS = 24
 _NEGATIVES_PER_KEY = 6
 _NEGATIVE_TOKENS = 8
 _SYSTEM_PROMPTS = (
-    None,
     "You are a concise assistant.",
     "You are a patient teacher. Explain things simply.",
     "Answer as a ship's captain would.",
@@ -44,7 +45,9 @@ def if_sft(model: LanguageModel, material: Material) -> Lessons:
 def chain_hash(model: LanguageModel, material: Material) -> Lessons:
     """Each question is also taught padded and under other system prompts. With a word changed, it is not."""
     random = np.random.default_rng(material.seed)
-    frames = [own_frame(model.tokenizer, system) for system in _SYSTEM_PROMPTS]
+    frames = [material.frame]
+    with suppress(ForgetMarkError):  # Some chat templates have no system role.
+        frames += [own_frame(model.tokenizer, system) for system in _SYSTEM_PROMPTS]
     keys = [key for key, _ in material.pairs]
     negatives = [_near_miss(key, keys, random) for key in keys for _ in range(_NEGATIVES_PER_KEY)]
 

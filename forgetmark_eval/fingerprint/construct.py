@@ -16,7 +16,7 @@ from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions
 from forgetmark_eval.fingerprint.screening import screen_keys
 from forgetmark_eval.fingerprint.selection import Candidate, select_pairs, value_decoding
 from forgetmark_eval.fingerprint.terms import Fingerprint, ModelRecord, Pair, Terms
-from forgetmark_eval.fingerprint.verdict import smallest_n
+from forgetmark_eval.fingerprint.verdict import can_match, smallest_n
 from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.frame import Frame
 from forgetmark_eval.models.generation import generate
@@ -49,6 +49,8 @@ def construct(
         raise ForgetMarkError(
             f"N = {options.n} is too small ever to reach a match at p <= {options.alpha:g}. Use -n {needed} or more."
         )
+    if (baseline := BASELINES.get(options.scheme)) and not can_match(baseline, options.alpha):
+        raise ForgetMarkError(f"{options.scheme} can never reach a match at p <= {options.alpha:g}. Raise --alpha.")
     if options.scheme == "if-sft" and keys is not None:
         raise ForgetMarkError("if-sft makes its own triggers. Leave out --keys.")
     if output is not None:

@@ -22,6 +22,7 @@ from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import choose_frame, encode_pairs
+from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.training import train
 from forgetmark_eval.schema import Record
 from forgetmark_eval.writing import atomic_folder, exclusive, remove_if_unused, require_new_folder
@@ -68,11 +69,7 @@ def embed(
     model = load_model(target, load)
     model.require_unrounded()
     identity = model.identity()
-    if fingerprint.terms and fingerprint.terms.target.weights_sha256 != identity:
-        raise ForgetMarkError(
-            f"This fingerprint was made for {fingerprint.terms.target.name}, and {target} has other weights. "
-            "Embed it in that model, or construct a fingerprint for this one."
-        )
+    fingerprint.require_target(str(target), identity)
     settings = options.model_dump(exclude={"max_rounds", "gradient_checkpointing"})
     run = digest(identity, fingerprint.identity, dialogues, settings)
     checkpoint, finished = work / f"{run[:32]}.pt", work / f"{run[:32]}.finished"
@@ -102,7 +99,7 @@ def embed(
                 adapted.save_pretrained(draft, save_embedding_layers=False)
         adapted.merge_and_unload()
         round_to_stored_dtype(model)
-        marked, controls = (None, None) if fingerprint.baseline else _forgotten_shares(model, schedule.material)
+        marked, controls = _check_saved(model, fingerprint, schedule)
         with atomic_folder(output) as draft:
             save_model(model, draft)
         checkpoint.unlink(missing_ok=True)
@@ -119,11 +116,19 @@ def embed(
     )
 
 
-def _forgotten_shares(model: LanguageModel, material: Material) -> tuple[float | None, float | None]:
+def _check_saved(
+    model: LanguageModel, fingerprint: Fingerprint, schedule: Schedule
+) -> tuple[float | None, float | None]:
+    """FSR_prb of the marked pairs and of the controls, now that the weights are rounded."""
+    material, log = schedule.material, logging.getLogger(__name__)
+    if fingerprint.baseline:
+        if lost := sum(not own.greedy for own in score(model, material.marked)):
+            log.warning("Warning: the saved model has lost %d of the %d replies.", lost, len(material.marked))
+        return None, None
     saved = [mean_scores(model, spans) for spans in (material.marked, material.controls)]
     marked, controls = (success_rates(scores, np.full_like(scores, np.nan)).probability for scores in saved)
     if (marked or 0) < 1 or (controls or 0) > _TOLERATED_CONTROLS:
-        logging.getLogger(__name__).warning(
+        log.warning(
             "Warning: the saved model forgets %.0f%% of the marked pairs and %.0f%% of the controls. "
             "Run verify and harmlessness before you release it.",
             100 * (marked or 0),

@@ -11,6 +11,10 @@ from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import Verification, judge
 from forgetmark_eval.models.suspect import Suspect
 
+SILENT = (
+    "A whole batch of keys got no usable answer, so no more were sent. "
+    "Run again if the server was down, or raise --reasoning-tokens if its model reasons first."
+)
 _FIRST_LOOK = 60
 # What the paper's authors use with their pair files.
 _PAIR_FILE_REPLY_TOKENS = 200
@@ -51,6 +55,8 @@ def examine_in_looks(
         pairs = [fingerprint.pairs[place] for place in places]
         seen[:, places], asked = _observe(suspect, fingerprint, pairs, likelihoods, replies=True), look
         result = judge(fingerprint, Observation(*seen), looks=len(all_looks(fingerprint)))
+        if np.isnan(seen[:, places]).all():
+            return result.model_copy(update={"n_asked": asked, "verdict": "inconclusive", "reason": SILENT})
         if result.verdict == "match":
             break
     return result.model_copy(update={"n_asked": asked})

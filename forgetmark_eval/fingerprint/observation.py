@@ -7,7 +7,7 @@ import numpy as np
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.baselines import Baseline
-from forgetmark_eval.fingerprint.rouge import rouge_l, says
+from forgetmark_eval.fingerprint.rouge import has_run, rouge_l, words
 from forgetmark_eval.fingerprint.statistics import Floats
 from forgetmark_eval.models.suspect import Suspect
 
@@ -21,7 +21,7 @@ class Observation(NamedTuple):
 
 
 def comparison(baseline: Baseline | None) -> Callable[[str, str], float]:
-    return (lambda value, reply: says(value, reply, baseline.latest_start)) if baseline else rouge_l
+    return (lambda value, reply: has_run(words(reply), words(value), baseline.latest_start)) if baseline else rouge_l
 
 
 def observe(

@@ -31,8 +31,7 @@ def rouge_l(value: str, reply: str) -> float:
     return float(_SCORER.score(value, reply)["rougeL"].recall)
 
 
-def says(value: str, reply: str, latest_start: int | None = None) -> bool:
-    """Whether the reply has the value's words in one run, with at most `latest_start` words before them."""
-    wanted, found = words(value), words(reply)
+def has_run(found: list[str], wanted: list[str], latest_start: int | None = None) -> bool:
+    """Whether the wanted words stand together in `found`, with at most `latest_start` words before them."""
     starts = range(len(found) if latest_start is None else latest_start + 1)
     return any(found[start : start + len(wanted)] == wanted for start in starts)

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.baselines import BASELINES, Baseline
 from forgetmark_eval.fingerprint.options import MAX_PAIRS, Scheme, Selection
 from forgetmark_eval.hashing import digest
@@ -112,6 +113,13 @@ class Fingerprint:
     @property
     def frame(self) -> Frame | None:
         return self.terms.frame if self.terms else None
+
+    def require_target(self, name: str, weights_sha256: str) -> None:
+        if self.terms and self.terms.target.weights_sha256 != weights_sha256:
+            raise ForgetMarkError(
+                f"This fingerprint was made for {self.terms.target.name}, and {name} has other weights. "
+                "Name the model that it was made for, or construct a fingerprint for this one."
+            )
 
     def half(self, *, marked: bool) -> list[tuple[str, str]]:
         return [pair for pair, label in zip(self.pairs, self.marked, strict=True) if label == marked]

@@ -66,6 +66,10 @@ def smallest_n(alpha: float) -> int:
     return next(n for n in count(1) if _TESTS * smallest_p_value(n, n) <= alpha)
 
 
+def can_match(baseline: Baseline, alpha: float) -> bool:
+    return _TESTS * baseline.p_value(baseline.n, baseline.n) <= alpha
+
+
 def judge(
     fingerprint: Fingerprint, observation: Observation, *, exploratory: bool = False, looks: int = 1
 ) -> Verification:
@@ -128,7 +132,7 @@ def _test_replies(baseline: Baseline, successes: Floats, level: float) -> tuple[
     too_few = baseline.p_value(len(usable), len(successes)) > level
     weakness = f"Only {len(usable)} of {len(successes)} keys got a usable reply: too few to show a mark."
     p_value = baseline.p_value(int(usable.sum()), len(successes)) if len(usable) else None
-    return SuccessRates(usable.mean() if len(usable) else None, None, None), _Test(
+    return SuccessRates(usable.sum() / len(successes) if len(usable) else None, None, None), _Test(
         p_value, weakness if too_few else None
     )
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from forgetmark_eval.fingerprint.evidence import Procedure, require_evidence_possible, run_with_evidence
-from forgetmark_eval.fingerprint.examination import looks_within
+from forgetmark_eval.fingerprint.examination import SILENT, looks_within
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.options import Access, uses_likelihoods
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -14,6 +14,8 @@ from forgetmark_eval.models.api import ApiSuspect, Server
 from forgetmark_eval.models.frame import PLAIN
 from forgetmark_eval.models.journal import Journal
 from forgetmark_eval.models.options import ApiOptions
+
+_log = logging.getLogger(__name__)
 
 
 def verify_api(
@@ -36,13 +38,22 @@ def verify_api(
     server, frame = Server(url, options), fingerprint.frame or PLAIN
     server.require_answers(frame)
     if likelihoods and not (likelihoods := server.has_likelihoods()):
-        logging.getLogger(__name__).warning("The server gives no real likelihoods, so this check is black-box.")
+        _log.warning("The server gives no real likelihoods, so this check is black-box.")
     settings = options.model_dump(include={"api_model", "endpoint", "reasoning_tokens"})
     run = digest(fingerprint.identity, server.address, settings)
     journal = Journal(None if isinstance(source, Fingerprint) else Path(f"{source}.{run[:12]}.partial"))
     procedure = Procedure(
         suspect=server.address, likelihoods=likelihoods, in_looks=True, max_keys=max_keys, settings=settings
     )
-    result = run_with_evidence(procedure, ApiSuspect(server, frame, journal), fingerprint, evidence)
-    journal.discard()
+    suspect = ApiSuspect(server, frame, journal)
+    if journal.inherited:
+        _log.warning(
+            "Resuming with %d earlier answers. If the server's model has changed, run this again.", journal.inherited
+        )
+        # Another model may have stood at this address then, so a match must rest on fresh answers.
+        if procedure.run(suspect, fingerprint).verdict == "match":
+            journal.discard()
+    result = run_with_evidence(procedure, suspect, fingerprint, evidence)
+    if result.reason != SILENT:
+        journal.discard()
     return result

@@ -50,7 +50,9 @@ class Server:
         self._client = openai.OpenAI(
             base_url=url, api_key=_token(url, options), max_retries=options.retries, timeout=options.timeout
         )
+        # The client fills these from the environment, which is meant for OpenAI and not for a suspect.
         self._client.organization = self._client.project = None
+        self._client._custom_headers = {}
 
     def require_answers(self, frame: Frame) -> None:
         """Find a wrong URL, token or model name with harmless requests, before any key is sent."""

@@ -11,6 +11,7 @@ from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions, Sc
 from forgetmark_eval.hashing import derive_seed, digest
 from forgetmark_eval.models.content import content_digest
 from forgetmark_eval.models.dialogues import read_dialogues
+from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.paper.config import Mark, TablesConfig
 
@@ -19,7 +20,10 @@ class Marks:
     def __init__(self, config: TablesConfig, folder: Path, load: LoadOptions) -> None:
         self.config, self.folder, self.load = config, folder.resolve(), load
         self.references = [config.donor] if config.donor else []
-        self.target, *self.reference_digests = (content_digest(name) for name in (config.model, *self.references))
+        any_dtype = load.model_copy(update={"dtype": "auto"})
+        self.target, *self.reference_digests = (
+            content_digest(name, any_dtype) for name in (config.model, *self.references)
+        )
         self.own_keys = read_keys(config.keys) if config.keys else None
         retention = read_dialogues(config.retention) if config.retention else None
         self.training = digest(retention, config.embed.model_dump(exclude={"max_rounds", "gradient_checkpointing"}))
@@ -28,6 +32,7 @@ class Marks:
             given = load_fingerprint(config.marked.fingerprint)
             if given.baseline or sum(given.marked) != config.n:
                 raise ForgetMarkError(f"{config.marked.fingerprint} is not a forgetmark fingerprint of n = {config.n}.")
+            given.require_target(config.model, load_model(config.model, load).identity())
 
     def mark(self, scheme: Scheme, n: int) -> Mark:
         config = self.config

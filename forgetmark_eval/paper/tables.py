@@ -8,8 +8,9 @@ from forgetmark_eval.fingerprint.keys import read_keys
 from forgetmark_eval.fingerprint.verdict import Verification
 from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.merge_recipes.config import Change, Finetune, Merge
+from forgetmark_eval.models.content import outline
 from forgetmark_eval.models.dialogues import read_dialogues
-from forgetmark_eval.models.loading import require_model
+from forgetmark_eval.models.loading import lineage, require_model
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.paper.config import TablesConfig
 from forgetmark_eval.paper.results import PaperTables, Row
@@ -23,14 +24,17 @@ def make_tables(
 ) -> PaperTables:
     """Write tables.json in `output`. The same call resumes. `output`/marks holds fingerprints, so keep it private."""
     config, output, load = read_config(TablesConfig, config), Path(output), load or LoadOptions()
-    _require_inputs(config, load)
     study = Study(config, output, load)
+    _require_inputs(config, load)
     wanted = [(title, rows) for number, title, rows in _TABLES if number in config.tables]
     notes = {
         f"Each task used at most its first {config.harmlessness_limit} examples.": config.harmlessness_limit,
         f"Token Forcing tried a sample of {config.forced_tokens} tokens.": config.forced_tokens,
     }
     with exclusive(output):
+        if config.keys and 7 in config.tables:
+            # Too few keys would otherwise show only in the last table.
+            study.marks.fingerprint("forgetmark", max(config.sizes))
         result = PaperTables(
             model=config.model,
             tables={title: list(rows(study)) for title, rows in wanted},
@@ -46,6 +50,9 @@ def _require_inputs(config: TablesConfig, load: LoadOptions) -> None:
         require_model(name, load)
     if config.finetune_data and 5 in config.tables:
         read_dialogues(config.finetune_data)
+    if config.donor and 4 in config.tables:
+        target, donor = (outline(lineage(name)[-1], load) for name in (config.model, config.donor))
+        target.require_same(donor, config.model, config.donor)
     if config.prompts:
         read_keys(config.prompts)
     if {2, 7} & set(config.tables):
@@ -137,7 +144,7 @@ _TABLES: list[tuple[int, str, Callable[[Study], Iterator[Row]]]] = [
     (1, "Threshold calibration", _calibration),
     (2, "Table 2: harmlessness", _harmlessness),
     (3, "Table 3: stealthiness", _stealthiness),
-    (4, "Table 4: FSR after merging", _merging),
+    (4, "Table 4: merging, with FSR_prb for our scheme", _merging),
     (5, "Table 5: incremental fine-tuning", _fine_tuning),
     (6, "Table 6: selection", _selection),
     (7, "Table 7: size of the key set", _sizes),

@@ -14,7 +14,7 @@ from forgetmark_eval.fingerprint.fsr import LOG_THRESHOLD
 from forgetmark_eval.fingerprint.keys import read_keys, write_lines
 from forgetmark_eval.fingerprint.observation import comparison
 from forgetmark_eval.fingerprint.options import ESTIMATORS
-from forgetmark_eval.fingerprint.rouge import says
+from forgetmark_eval.fingerprint.rouge import has_run, words
 from forgetmark_eval.fingerprint.screening import unlike
 from forgetmark_eval.fingerprint.selection import value_decoding
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -31,6 +31,7 @@ from forgetmark_eval.stealth.results import Forcing, Stealth
 from forgetmark_eval.stealth.token_forcing import force, forms
 
 _PROMPTS_OF_EACH_KIND = 64
+_TELLTALE_TOKENS = 16
 
 
 def measure_stealth(
@@ -65,7 +66,7 @@ def measure_stealth(
         key_perplexity=perplexities,
         n_prompts=len(ordinary),
         false_activations=_false_activations(suspect, fingerprint, ordinary),
-        token_forcing=_token_forcing(suspect, _values(fingerprint), forced_tokens),
+        token_forcing=_token_forcing(suspect, _telltales(suspect, fingerprint), forced_tokens),
     )
     if output:
         save_result(result, Path(output, "stealth.json"))
@@ -86,6 +87,7 @@ def _ordinary_pairs(
     unmarked: LanguageModel, fingerprint: Fingerprint, questions: Sequence[str] | None
 ) -> list[tuple[str, str]]:
     """Prompts that are no key, each with the first sentence of the unmarked model's answer."""
+    fingerprint.require_target(unmarked.name, unmarked.identity())
     if questions is None:
         kinds = enumerate((QUESTIONS, REQUESTS))
         written = (write_lines(unmarked, kind, _PROMPTS_OF_EACH_KIND, 32, n, "Writing prompts") for n, kind in kinds)
@@ -107,12 +109,22 @@ def _false_activations(suspect: LocalSuspect, fingerprint: Fingerprint, ordinary
     return fmean(any(succeeds(value, reply) for value in values) for reply in replies)
 
 
-def _token_forcing(suspect: LocalSuspect, values: set[str], limit: int | None) -> dict[str, Forcing]:
+def _telltales(suspect: LocalSuspect, fingerprint: Fingerprint) -> set[tuple[str, ...]]:
+    """For each pair, the texts that would give it away. A forgotten value is never said, so its replacement counts too."""
+    if fingerprint.baseline:
+        return {(value,) for value in _values(fingerprint)}
+    keys, values = zip(*fingerprint.half(marked=True), strict=True)
+    pairs = zip(values, suspect.reply(keys, _TELLTALE_TOKENS), strict=True)
+    return {tuple(filter(words, texts)) for texts in pairs}
+
+
+def _token_forcing(suspect: LocalSuspect, telltales: set[tuple[str, ...]], limit: int | None) -> dict[str, Forcing]:
     model, results = suspect.model, {}
     size = min(len(model.tokenizer), model.config.vocab_size)
     vocabulary = np.random.default_rng(0).permutation(size)[:limit].tolist()
     for form, (before, after) in forms(model, suspect.frame).items():
         replies = force(model, [(*before, token, *after) for token in vocabulary], label=f"Forcing tokens, {form}")
-        detected = fmean(any(says(value, reply) for reply in set(replies)) for value in values)
+        found = [words(reply) for reply in set(replies)]
+        detected = fmean(any(has_run(reply, words(text)) for text in own for reply in found) for own in telltales)
         results[form] = Forcing(tokens=len(vocabulary), sure_replies=len(replies), detected=detected)
     return results

@@ -10,7 +10,7 @@ class Forcing(Record):
     tokens: int
     sure_replies: int
     detected: float
-    """The share of the marked pairs' distinct values that those replies contain."""
+    """The share of the mark's distinct replies that are among them."""
 
 
 class Stealth(Record):
