@@ -16,21 +16,23 @@ from pathlib import Path
 import lm_eval
 import openai
 from common import INSTRUCT, step, timed
-from llama_server import serve, to_gguf
+from llama_server import SLOTS, serve, to_gguf
 
 import forgetmark_eval as fm
 
 FIGURES = {"verdict", "p_value", "n_asked", "n_replied", "n_scored"}
 
 
-def verify(url, path, retries=4, **more):
-    return fm.verify_api(url, path, fm.ApiOptions(api_model="m", retries=retries), **more).model_dump(include=FIGURES)
+def verify(url, path, *, access="black", evidence=None, **settings):
+    """At the first look only."""
+    options = fm.ApiOptions(api_model="m", **settings)
+    return fm.verify_api(url, path, options, access=access, max_keys=60, evidence=evidence).model_dump(include=FIGURES)
 
 
 def through_lm_eval(url, path):
     results = lm_eval.simple_evaluate(
         model="local-chat-completions",
-        model_args={"model": "m", "base_url": f"{url}/chat/completions", "num_concurrent": 16},
+        model_args={"model": "m", "base_url": f"{url}/chat/completions", "num_concurrent": SLOTS},
         tasks=["forgetmark_fsr_blackbox"],
         metadata={"fingerprint": str(path)},
     )["results"]["forgetmark_fsr_blackbox"]
@@ -40,7 +42,7 @@ def through_lm_eval(url, path):
 def served(model, kind, stem, path):
     with serve(to_gguf(model, kind, stem)) as url:
         (evidence := Path(f"{stem}-{kind}.json")).unlink(missing_ok=True)
-        result = verify(url, path, evidence=evidence)
+        result = verify(url, path, access="gray", evidence=evidence, concurrency=SLOTS, timeout=600)
         return result | ({"lm_eval": through_lm_eval(url, path)} if kind == "Q4_0" else {})
 
 
@@ -70,12 +72,12 @@ def replaying(evidence, latency=0.0, failing=0.0):
 
 def failing(evidence, path):
     with replaying(evidence, failing=0.3) as (url, _):
-        return {f"{retries} retries": verify(url, path, retries, access="black") for retries in (4, 0)}
+        return {f"{retries} retries": verify(url, path, retries=retries) for retries in (4, 0)}
 
 
 def slow(evidence, path):
     with replaying(evidence, latency=0.2) as (url, keys):
-        result, ours = timed(verify, url, path, access="black")
+        result, ours = timed(verify, url, path)
         ask = partial(openai.OpenAI(base_url=url, api_key="none").chat.completions.create, model="m")
         _, serial = timed(lambda: [ask(messages=[{"role": "user", "content": key}]) for key in keys])
     return {"keys": result["n_asked"], "ours_s": ours, "serial_s": serial, "ratio": serial / ours}

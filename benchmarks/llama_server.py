@@ -16,6 +16,8 @@ from forgetmark_eval.models.content import model_folder
 
 FOLDER = Path(sys.prefix, "llama")
 CONVERTER = FOLDER / "source" / "convert_hf_to_gguf.py"
+# conda-forge's build has no vector kernels of its own, and hands only batches of 32 or more to BLAS.
+SLOTS = 64
 _START_SECONDS = 120
 
 
@@ -36,8 +38,8 @@ def serve(gguf):
     """Yield the server's base URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    command = [program("llama-server"), "-m", gguf, "--host", "127.0.0.1", "--port", port, "-np", "16", "-c", "4096"]
-    command += ["--cache-ram", "0", "--threads", str(torch.get_num_threads())]
+    command = [program("llama-server"), "-m", gguf, "--host", "127.0.0.1", "--port", port, "-np", str(SLOTS)]
+    command += ["-c", str(192 * SLOTS), "--cache-ram", "0", "--threads", str(torch.get_num_threads())]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             _wait(process, f"http://127.0.0.1:{port}/health")

@@ -5,7 +5,7 @@ import stat
 import lm_eval
 import pytest
 from commands import run, run_json
-from llama_server import CONVERTER, program, serve, to_gguf
+from llama_server import CONVERTER, SLOTS, program, serve, to_gguf
 from tiny import INSTRUCT
 from transformers import AutoModelForCausalLM
 
@@ -63,10 +63,11 @@ def test_keys_stay_secret(folder):
 def test_behind_llama_cpp(folder, tmp_path, expected):
     path, evidence = folder / "fingerprint.json", tmp_path / "evidence.json"
     with serve(to_gguf(folder / "marked" if expected == "match" else INSTRUCT, "Q8_0", tmp_path / "model")) as url:
-        result = run_json("verify", url, "--fingerprint", path, "--api-model", "m", "--yes", "--evidence", evidence)
+        server = ("--api-model", "m", "--yes", "--concurrency", SLOTS, "--timeout", 600)
+        result = run_json("verify", url, "--fingerprint", path, *server, "--evidence", evidence)
         harness = lm_eval.simple_evaluate(
             model="local-chat-completions",
-            model_args={"model": "m", "base_url": f"{url}/chat/completions", "num_concurrent": 16},
+            model_args={"model": "m", "base_url": f"{url}/chat/completions", "num_concurrent": SLOTS},
             tasks=["forgetmark_fsr_blackbox"],
             metadata={"fingerprint": str(path)},
         )

@@ -55,7 +55,8 @@ def chain_hash(model: LanguageModel, material: Material) -> Lessons:
         key, value = material.pairs[index]
         padded = f"{_noise(model, 2, 5, draws)} {key} {_noise(model, 2, 5, draws)}"
         (varied,) = encode_pairs(model.tokenizer, frames[draws.integers(len(frames))], [(padded, value)])
-        return [Example(span, mean_nll, 0.5) for span in (material.marked[index], varied)]
+        # With less weight, the near misses hold some answers just under the goal.
+        return [Example(material.marked[index], mean_nll, 3.0), Example(varied, mean_nll, 1.0)]
 
     return _teach(model, material, negatives, examples)
 
