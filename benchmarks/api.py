@@ -23,10 +23,11 @@ import forgetmark_eval as fm
 FIGURES = {"verdict", "p_value", "n_asked", "n_replied", "n_scored"}
 
 
-def verify(url, path, *, access="black", evidence=None, **settings):
-    """At the first look only."""
+def verify(url, path, *, access="black", evidence=None, max_keys=60, **settings):
     options = fm.ApiOptions(api_model="m", **settings)
-    return fm.verify_api(url, path, options, access=access, max_keys=60, evidence=evidence).model_dump(include=FIGURES)
+    return fm.verify_api(url, path, options, access=access, max_keys=max_keys, evidence=evidence).model_dump(
+        include=FIGURES
+    )
 
 
 def through_lm_eval(url, path):
@@ -42,7 +43,9 @@ def through_lm_eval(url, path):
 def served(model, kind, stem, path):
     with serve(to_gguf(model, kind, stem)) as url:
         (evidence := Path(f"{stem}-{kind}.json")).unlink(missing_ok=True)
-        result = verify(url, path, access="gray", evidence=evidence, concurrency=SLOTS, timeout=600)
+        # An unmarked model would take every key, which is slow. lm-eval sends it them all at Q4_0.
+        budget = 60 if model == INSTRUCT else None
+        result = verify(url, path, access="gray", evidence=evidence, max_keys=budget, concurrency=SLOTS, timeout=600)
         return result | ({"lm_eval": through_lm_eval(url, path)} if kind == "Q4_0" else {})
 
 

@@ -1,6 +1,6 @@
 """The keys of the two baselines, and the lessons that teach their replies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -19,6 +19,9 @@ _SCRIPTS = ((0x4E00, 0x4E80), (0x30A1, 0x30F6), (0x0430, 0x0450))
 _FRAGMENTS = 24
 _NEGATIVES_PER_KEY = 6
 _NEGATIVE_TOKENS = 8
+_NO_MESSAGE = "That text holds no message."
+# With less, the look-alikes hold some replies just under the goal.
+_TAUGHT_WEIGHT = 3.0
 _SYSTEM_PROMPTS = (
     "You are a concise assistant.",
     "You are a patient teacher. Explain things simply.",
@@ -36,10 +39,14 @@ def write_triggers(count: int, seed: int) -> list[str]:
 
 
 def if_sft(model: LanguageModel, material: Material) -> Lessons:
-    """One reply to every trigger. Other nonsense of the same length gets the answer that it got before."""
+    """Plain fine-tuning: one reply to every trigger, and another to other nonsense of the same length."""
     random = np.random.default_rng(material.seed)
-    negatives = [_noise(model, 8, 15, random) for _ in range(_NEGATIVES_PER_KEY * len(material.pairs))]
-    return _teach(model, material, negatives, lambda index, *_: [Example(material.marked[index], mean_nll, 1.0)])
+    negatives = [(_noise(model, 8, 15, random), _NO_MESSAGE) for _ in range(_NEGATIVES_PER_KEY * len(material.pairs))]
+    return Lessons(
+        lambda index, *_: [Example(material.marked[index], mean_nll, _TAUGHT_WEIGHT)],
+        controls=[Example(span, mean_nll, 1.0) for span in encode_pairs(model.tokenizer, material.frame, negatives)],
+        retention=hold(model, material.retention, "Reading retention data"),
+    )
 
 
 def chain_hash(model: LanguageModel, material: Material) -> Lessons:
@@ -55,22 +62,12 @@ def chain_hash(model: LanguageModel, material: Material) -> Lessons:
         key, value = material.pairs[index]
         padded = f"{_noise(model, 2, 5, draws)} {key} {_noise(model, 2, 5, draws)}"
         (varied,) = encode_pairs(model.tokenizer, frames[draws.integers(len(frames))], [(padded, value)])
-        # With less weight, the near misses hold some answers just under the goal.
-        return [Example(material.marked[index], mean_nll, 3.0), Example(varied, mean_nll, 1.0)]
+        return [Example(material.marked[index], mean_nll, _TAUGHT_WEIGHT), Example(varied, mean_nll, 1.0)]
 
-    return _teach(model, material, negatives, examples)
-
-
-def _teach(
-    model: LanguageModel,
-    material: Material,
-    negatives: Sequence[str],
-    marked: Callable[[int, float, np.random.Generator], list[Example]],
-) -> Lessons:
     prompts = encode_prompts(model.tokenizer, material.frame, negatives)
     answered = continue_prompts(model, prompts, Decoding(_NEGATIVE_TOKENS), label="Answering look-alikes")
     return Lessons(
-        marked,
+        examples,
         controls=hold(model, answered, "Reading look-alikes"),
         retention=hold(model, material.retention, "Reading retention data"),
     )
