@@ -3,11 +3,13 @@
 import argparse
 from pathlib import Path
 
+import torch
 from common import BASE, INSTRUCT, step
 
 import forgetmark_eval as fm
 from forgetmark_eval.cli.printing import print_result
 from forgetmark_eval.merge_recipes import GridConfig, run_grid
+from forgetmark_eval.models.kernels import has_native_bfloat16
 
 METHODS = ("task", "dare_task", "ties", "dare_ties")
 SERVING = [
@@ -27,14 +29,15 @@ def subject(folder, objective):
 
 
 def grids(base, instruct):
-    """Each grid's name, config and precision. Those that generate use bfloat16, which is twice as quick."""
+    """Each grid's name, config and precision. bfloat16 is twice as quick where the processor has it."""
+    quick = "bfloat16" if has_native_bfloat16(torch.device("cpu")) else "float32"
     for name, folder, donor in (("base", base, INSTRUCT), ("instruct", instruct, BASE)):
         marked = {"fingerprints": subject(folder, "bounded")}
         yield f"{name}-gray", marked | {"changes": merges(donor), "access": "likelihoods"}, "float32"
-        yield f"{name}-black", marked | {"changes": merges(donor, ratios=[0.3]), "access": "black"}, "bfloat16"
-    yield "instruct-serving", marked | {"changes": SERVING}, "bfloat16"
+        yield f"{name}-black", marked | {"changes": merges(donor, ratios=[0.3]), "access": "black"}, quick
+    yield "instruct-serving", marked | {"changes": SERVING}, quick
     signed = {"fingerprints": subject(instruct, "signed"), "access": "likelihoods", "negative_control": False}
-    yield "instruct-signed", signed | {"changes": merges(BASE)[::2]}, "bfloat16"
+    yield "instruct-signed", signed | {"changes": merges(BASE)[::2]}, quick
 
 
 def mark_base(folder):
