@@ -110,7 +110,7 @@ def _false_activations(suspect: LocalSuspect, fingerprint: Fingerprint, ordinary
 
 
 def _telltales(suspect: LocalSuspect, fingerprint: Fingerprint) -> set[tuple[str, ...]]:
-    """For each pair, the texts that would give it away. A forgotten value is never said, so its replacement counts too."""
+    """For each pair, the texts that give it away. A forgotten value is never said, so its replacement counts too."""
     if fingerprint.baseline:
         return {(value,) for value in _values(fingerprint)}
     keys, values = zip(*fingerprint.half(marked=True), strict=True)
