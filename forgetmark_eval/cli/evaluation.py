@@ -12,6 +12,8 @@ from forgetmark_eval.cli.printing import fail_check, print_result
 from forgetmark_eval.fingerprint.options import ESTIMATORS
 from forgetmark_eval.models.options import LoadOptions
 
+_result_option = click.option("-o", "--output", type=PATH, help="Folder for the result, which report reads.")
+
 
 @click.command()
 @click.argument("config", type=PATH)
@@ -40,7 +42,7 @@ def grid(config: Path, output: Path, scheduler: str | None, dry_run: bool, load:
 @click.option("--prompts", type=PATH, help="Ordinary prompts for the KL, one a line.")
 @click.option("--max-drop", type=click.FloatRange(0, 1), help="Exit with status 3 if the mean accuracy falls by more.")
 @click.option("--cache", type=PATH, help="Folder for cached answers. [default: the user's cache folder]")
-@click.option("-o", "--output", type=PATH, help="Folder for the result, which report reads.")
+@_result_option
 @options_from(LoadOptions, "load")
 @json_flag
 def harmlessness(
@@ -83,7 +85,7 @@ def harmlessness(
 @click.option("--estimator", "estimators", multiple=True, default=ESTIMATORS, help="Judges the keys. Repeatable.")
 @click.option("--prompts", type=PATH, help="Ordinary prompts, one a line. By default the unmarked model writes them.")
 @click.option("--forced-tokens", type=click.IntRange(1), help="Force a random sample of the vocabulary, and not all.")
-@click.option("-o", "--output", type=PATH, help="Folder for the result, which report reads.")
+@_result_option
 @options_from(LoadOptions, "load")
 @json_flag
 def stealth(

@@ -70,8 +70,7 @@ def embed(
     model.require_unrounded()
     identity = model.identity()
     fingerprint.require_target(str(target), identity)
-    settings = options.model_dump(exclude={"max_rounds", "gradient_checkpointing"})
-    run = digest(identity, fingerprint.identity, dialogues, settings)
+    run = digest(identity, fingerprint.identity, dialogues, options.deciding_weights())
     checkpoint, finished = work / f"{run[:32]}.pt", work / f"{run[:32]}.finished"
     if not finished.exists():
         require_new_folder(adapter)

@@ -1,6 +1,6 @@
 """Settings of `keys`, `construct` and `embed`. Imports no torch, so that the command line can offer them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -74,3 +74,7 @@ class EmbedOptions(Record):
     max_rounds: int = Field(default=30, ge=1, description="Give up after this many rounds.")
     retention_ratio: int = Field(default=9, ge=1, le=100, description="Retention examples for each marked pair.")
     gradient_checkpointing: bool = Field(default=False, description="Save memory by recomputing activations.")
+
+    def deciding_weights(self) -> dict[str, Any]:
+        """The settings that a finished model depends on. The others may change when a run resumes."""
+        return self.model_dump(exclude={"max_rounds", "gradient_checkpointing"})

@@ -11,7 +11,7 @@ from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions, Sc
 from forgetmark_eval.hashing import derive_seed, digest
 from forgetmark_eval.models.content import content_digest
 from forgetmark_eval.models.dialogues import read_dialogues
-from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.loading import load_model, require_model
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.paper.config import Mark, TablesConfig
 
@@ -26,9 +26,9 @@ class Marks:
         )
         self.own_keys = read_keys(config.keys) if config.keys else None
         retention = read_dialogues(config.retention) if config.retention else None
-        self.training = digest(retention, config.embed.model_dump(exclude={"max_rounds", "gradient_checkpointing"}))
+        self.training = digest(retention, config.embed.deciding_weights())
         if config.marked:
-            content_digest(config.marked.model, load)
+            require_model(config.marked.model, load)
             given = load_fingerprint(config.marked.fingerprint)
             if given.baseline or sum(given.marked) != config.n:
                 raise ForgetMarkError(f"{config.marked.fingerprint} is not a forgetmark fingerprint of n = {config.n}.")

@@ -122,9 +122,10 @@ def _token_forcing(suspect: LocalSuspect, telltales: set[tuple[str, ...]], limit
     model, results = suspect.model, {}
     size = min(len(model.tokenizer), model.config.vocab_size)
     vocabulary = np.random.default_rng(0).permutation(size)[:limit].tolist()
+    wanted = [[words(text) for text in own] for own in telltales]
     for form, (before, after) in forms(model, suspect.frame).items():
         replies = force(model, [(*before, token, *after) for token in vocabulary], label=f"Forcing tokens, {form}")
         found = [words(reply) for reply in set(replies)]
-        detected = fmean(any(has_run(reply, words(text)) for text in own for reply in found) for own in telltales)
+        detected = fmean(any(has_run(reply, run) for run in own for reply in found) for own in wanted)
         results[form] = Forcing(tokens=len(vocabulary), sure_replies=len(replies), detected=detected)
     return results

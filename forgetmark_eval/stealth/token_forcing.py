@@ -27,17 +27,17 @@ def forms(model: LanguageModel, frame: Frame) -> dict[str, tuple[Prompt, Prompt]
     return {"alone": ((), ()), "after BOS": ((model.start_id,), ()), "in the template": (before, after)}
 
 
-def force(model: LanguageModel, prompts: Sequence[Prompt], *, sure: float = _SURE, label: str) -> list[str]:
-    """The long replies to those prompts whose first greedy tokens have a mean probability above `sure`."""
+def force(model: LanguageModel, prompts: Sequence[Prompt], *, label: str) -> list[str]:
+    """The long replies to those prompts whose first greedy tokens have a mean probability above `_SURE`."""
     spans = [Span((*prompt, 0), len(prompt)) for prompt in prompts]
     firsts = read_logits(model, spans, lambda logits, _: float(logits[0].softmax(-1).max()), label=label)
     # Even if the later tokens were certain, the other prompts could not reach that mean.
-    prompts = [prompt for prompt, first in zip(prompts, firsts, strict=True) if first + OPENING - 1 > OPENING * sure]
+    prompts = [prompt for prompt, first in zip(prompts, firsts, strict=True) if first + OPENING - 1 > OPENING * _SURE]
     openings = generate(model, prompts, Decoding(OPENING))
     seen: Counter[Prompt] = Counter()
     kept = []
     for prompt, opening in zip(prompts, openings, strict=True):
-        if opening.tokens and np.exp(opening.log_probabilities).mean() > sure and not opening.complete:
+        if opening.tokens and np.exp(opening.log_probabilities).mean() > _SURE and not opening.complete:
             seen[tokens := tuple(opening.tokens)] += 1
             kept += [prompt] * (seen[tokens] <= _PER_OPENING)
     return [reply.text for reply in generate(model, kept, Decoding(LENGTH), label="Extending sure replies")]
