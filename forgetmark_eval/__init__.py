@@ -7,12 +7,14 @@ from forgetmark_eval.lazy import lazy_exports
 if TYPE_CHECKING:
     from forgetmark_eval.demo import run_demo
     from forgetmark_eval.errors import ForgetMarkError
-    from forgetmark_eval.fingerprint.construct import construct
+    from forgetmark_eval.fingerprint.attribution import Attribution, attribute
+    from forgetmark_eval.fingerprint.construct import construct, construct_licensees
     from forgetmark_eval.fingerprint.embed import Embedding, embed
     from forgetmark_eval.fingerprint.evidence import check_evidence
     from forgetmark_eval.fingerprint.file import load_fingerprint, seal
     from forgetmark_eval.fingerprint.keys import write_keys
     from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions, KeyOptions
+    from forgetmark_eval.fingerprint.refresh import refresh, rotate
     from forgetmark_eval.fingerprint.terms import Fingerprint
     from forgetmark_eval.fingerprint.verdict import Verification
     from forgetmark_eval.fingerprint.verify import verify
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ApiOptions",
+    "Attribution",
     "ConstructOptions",
     "EmbedOptions",
     "Embedding",
@@ -40,14 +43,18 @@ __all__ = [
     "Stealth",
     "TablesConfig",
     "Verification",
+    "attribute",
     "check_evidence",
     "construct",
+    "construct_licensees",
     "embed",
     "load_fingerprint",
     "load_model",
     "make_tables",
     "measure_harmlessness",
     "measure_stealth",
+    "refresh",
+    "rotate",
     "run_demo",
     "seal",
     "verify",
@@ -61,7 +68,9 @@ __getattr__ = lazy_exports(
     {
         "demo": ["run_demo"],
         "errors": ["ForgetMarkError"],
-        "fingerprint.construct": ["construct"],
+        "fingerprint.attribution": ["Attribution", "attribute"],
+        "fingerprint.construct": ["construct", "construct_licensees"],
+        "fingerprint.refresh": ["refresh", "rotate"],
         "fingerprint.embed": ["Embedding", "embed"],
         "fingerprint.file": ["load_fingerprint", "seal"],
         "fingerprint.keys": ["write_keys"],

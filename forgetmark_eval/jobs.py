@@ -14,6 +14,7 @@ from forgetmark_eval.hashing import digest
 from forgetmark_eval.progress import progress_bar
 from forgetmark_eval.writing import write_text
 
+_VERSION = version("forgetmark-eval")
 _CONNECT_SECONDS = 10
 # A job takes every core that its process has, and may reuse the models that the last one loaded.
 _ONE_AT_A_TIME = threading.Lock()
@@ -60,8 +61,12 @@ def is_cached(job: Job, cache: Path) -> bool:
     return _cache_path(job, cache).exists()
 
 
+def job_name(inputs: Any) -> str:
+    return digest(_VERSION, inputs)
+
+
 def _cache_path(job: Job, cache: Path) -> Path:
-    return cache / f"{digest(version('forgetmark-eval'), job.inputs)}.json"
+    return cache / f"{job_name(job.inputs)}.json"
 
 
 def _attempt(run: Callable[[], Any]) -> Outcome:
@@ -91,7 +96,7 @@ def _executor(scheduler: str | None) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise ForgetMarkError("--scheduler needs Dask: pip install 'forgetmark-eval[dask]'.") from None
+        raise ForgetMarkError("--scheduler needs Dask: pip install '.[dask]' in a clone.") from None
     try:
         client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError):

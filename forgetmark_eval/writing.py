@@ -1,6 +1,7 @@
 """Write files and folders so that they appear whole or not at all."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from forgetmark_eval.errors import ForgetMarkError
+
+
+def file_stem(text: str) -> str:
+    """Short enough for any file system in any script, and never a path or a hidden file."""
+    return re.sub(r"[^\w.]+", "-", text)[:50].lstrip(".")
 
 
 def require_new(path: Path) -> None:

@@ -1,6 +1,8 @@
 """One job of a grid: change a model, and check it."""
 
+import json
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +17,11 @@ from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import judge
 from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.merge_recipes import merging
-from forgetmark_eval.merge_recipes.changes import CHANGES, Served, finetune
+from forgetmark_eval.merge_recipes.changes import CHANGES
 from forgetmark_eval.merge_recipes.config import Change, Finetune, GridConfig, Strength
+from forgetmark_eval.merge_recipes.finetuning import finetune, training_data
 from forgetmark_eval.merge_recipes.results import Figures
+from forgetmark_eval.merge_recipes.serving import Served
 from forgetmark_eval.models.frame import BARE
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
@@ -25,6 +29,8 @@ from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.prompts import encode
 from forgetmark_eval.models.scoring import score
+from forgetmark_eval.reading import read_records
+from forgetmark_eval.writing import write_text
 
 Link = tuple[Change, Strength]
 """A fine-tuning run has no one strength: it gives a cell at each of its steps."""
@@ -42,21 +48,29 @@ class Work:
     scratch: Path
     load: LoadOptions
     suite: Suite | None
+    progress: Path
+    """Where an unfinished fine-tuning run is kept."""
 
     def __call__(self) -> list[dict[str, Any]]:
         """Only figures come back: the scores of single pairs would show the split."""
-        results: list[dict[str, Any]] = []
-
-        def follow(served: Served, links: Sequence[Link]) -> None:
-            if not links:
-                results.append(self._check(served).model_dump())
-            elif isinstance(change := links[0][0], Finetune):
-                finetune(served, change, lambda tuned: follow(tuned, links[1:]))
-            else:
-                follow(CHANGES[change.kind](served, links[0][1]), links[1:])
-
-        follow(Served(self._start(), self.fingerprint.frame, self.config.seed), self.links[bool(self.recipe) :])
+        served = Served(self._start(), self.fingerprint.frame, self.config.seed, self.load)
+        results = self._follow(served, self.links[bool(self.recipe) :], self.progress)
+        shutil.rmtree(self.progress, ignore_errors=True)
         return results
+
+    def _follow(self, served: Served, links: Sequence[Link], progress: Path) -> list[dict[str, Any]]:
+        if not links:
+            return [self._check(served).model_dump()]
+        (change, strength), rest = links[0], links[1:]
+        if not isinstance(change, Finetune):
+            return self._follow(CHANGES[change.kind](served, strength, change), rest, progress)
+
+        def check(step: int, tuned: Served) -> None:
+            if not (path := progress / f"{step}.json").exists():
+                write_text(path, json.dumps(self._follow(tuned, rest, progress / str(step))), private=True)
+
+        finetune(served, change, training_data(change, self.fingerprint), check, progress / "run.pt")
+        return [own for step in sorted(set(change.steps)) for own in read_records(progress / f"{step}.json")]
 
     def _start(self) -> LanguageModel:
         plan = merging.scalar_plan(self.recipe) if self.recipe and self.in_memory else None

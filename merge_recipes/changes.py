@@ -1,57 +1,32 @@
 """What a thief does to a model after any merge. A change is one function and one row of `CHANGES`."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import prune as pruning
 from transformers.pytorch_utils import Conv1D
 
-from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.merge_recipes.config import Finetune
-from forgetmark_eval.models.adapters import add_lora
+from forgetmark_eval.fingerprint.file import load_fingerprint
+from forgetmark_eval.fingerprint.marking import train_mark
+from forgetmark_eval.hashing import derive_seed
+from forgetmark_eval.merge_recipes.config import Mark, PerplexityFilter
+from forgetmark_eval.merge_recipes.evasions import Paraphrasing, Refusing
+from forgetmark_eval.merge_recipes.serving import Served
 from forgetmark_eval.models.dialogues import read_dialogues
-from forgetmark_eval.models.frame import Frame
-from forgetmark_eval.models.local import LocalSuspect
+from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.packing import Span
-from forgetmark_eval.models.prompts import choose_frame, encode_pairs, own_frame, plain_frame
-from forgetmark_eval.models.scoring import mean_nll
-from forgetmark_eval.models.training import Example, Step, train
+from forgetmark_eval.models.scoring import perplexities
 from forgetmark_eval.reading import read_text
 
 _GROUP = 32
 
 
-@dataclass(frozen=True)
-class Served:
-    """A model, and how its operator serves it."""
-
-    model: LanguageModel
-    committed: Frame | None
-    seed: int
-    temperature: float = 0.0
-    system: str | None = None
-    template: str | None = None
-    """A Jinja chat template; empty for none."""
-
-    def suspect(self) -> LocalSuspect:
-        tokenizer = self.model.tokenizer
-        if self.template is None:
-            frame = choose_frame(tokenizer, self.committed, self.system)
-        else:
-            frame = own_frame(tokenizer, self.system, self.template) if self.template else plain_frame(self.system)
-        return LocalSuspect(self.model, frame, self.temperature, quiet=True)
-
-
 @torch.no_grad()
-def quantize(served: Served, bits: int) -> Served:
+def quantize(served: Served, bits: int, _: object = None) -> Served:
     """Weight-only, by torchao. The rounded values go back into plain layers, which compute the same, faster."""
     from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
 
@@ -65,49 +40,43 @@ def quantize(served: Served, bits: int) -> Served:
     return served
 
 
-def prune(served: Served, share: float) -> Served:
+def prune(served: Served, share: float, _: object = None) -> Served:
     """Zero the smallest weights of each layer."""
     for layer in _inner_layers(served.model):
         pruning.remove(pruning.l1_unstructured(layer, "weight", share), "weight")
     return served
 
 
+def mark_again(served: Served, fingerprint: str, change: Mark) -> Served:
+    dialogues = read_dialogues(change.retention) if change.retention else None
+    marking = train_mark(served.model, load_fingerprint(fingerprint), dialogues, change.embed, served.seed)
+    marking.adapted.merge_and_unload().requires_grad_(False)
+    return served
+
+
+def refuse(served: Served, share: float, _: object) -> Served:
+    """By a hash of the query, so that asking again does not help."""
+
+    def refuses(questions: Sequence[str]) -> list[bool]:
+        return [derive_seed(served.seed, question) < share * 2**128 for question in questions]
+
+    return served.behind(lambda inner: Refusing(inner, refuses))
+
+
+def filter_by_perplexity(served: Served, limit: float, change: PerplexityFilter) -> Served:
+    estimator = load_model(change.estimator, served.load)
+    return served.behind(
+        lambda inner: Refusing(inner, lambda asked: [p > limit for p in perplexities(estimator, asked)])
+    )
+
+
+def paraphrase_queries(served: Served, writer: str, _: object) -> Served:
+    model = load_model(writer, served.load)
+    return served.behind(lambda inner: Paraphrasing(inner, model, served.seed))
+
+
 def read_template(source: str) -> str:
     return "" if source == "none" else read_text(Path(source))
-
-
-def finetune(served: Served, change: Finetune, check: Callable[[Served], None]) -> None:
-    """One run, which calls `check` at each of the chosen steps. If more changes follow, they get a copy."""
-    model, spans = served.model, _training_spans(served, change)
-    stops, random = sorted(set(change.steps)), np.random.default_rng(served.seed)
-    laps = -(-stops[-1] * change.batch_size // len(spans))
-    order = np.concatenate([random.permutation(len(spans)) for _ in range(laps)])
-    adapted = add_lora(model, rank=change.rank, seed=served.seed) if change.method == "lora" else None
-    if not adapted:
-        model.network.requires_grad_(True)
-
-    def snapshot() -> Served:
-        network = copy.deepcopy(adapted).merge_and_unload() if adapted else copy.deepcopy(model.network)
-        return replace(served, model=replace(model, network=network.requires_grad_(False)))
-
-    def plan(round_number: int) -> Sequence[Step]:
-        if round_number:
-            check(snapshot() if change.then else served)
-        if round_number == len(stops):
-            return []
-        first, last = list(pairwise([0, *stops]))[round_number]
-        batches = order[first * change.batch_size : last * change.batch_size].reshape(-1, change.batch_size)
-        return [Step([Example(spans[i], mean_nll, 1 / len(own)) for i in own], change.learning_rate) for own in batches]
-
-    train(model, plan, mixed_precision=True, label="Fine-tuning")
-
-
-def _training_spans(served: Served, change: Finetune) -> list[Span]:
-    limit = min(change.max_tokens, served.model.context_length)
-    spans = encode_pairs(served.model.tokenizer, served.suspect().frame, read_dialogues(change.data))
-    if spans := [Span(tokens[:limit], start) for tokens, start in spans if start < min(limit, len(tokens))]:
-        return spans
-    raise ForgetMarkError(f"No prompt in {change.data} is shorter than max_tokens. Raise that.")
 
 
 def _inner_layers(model: LanguageModel) -> Iterator[Any]:
@@ -115,10 +84,16 @@ def _inner_layers(model: LanguageModel) -> Iterator[Any]:
     return (layer for layer in model.network.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head)
 
 
-CHANGES: dict[str, Callable[[Served, Any], Served]] = {
+CHANGES: dict[str, Callable[[Served, Any, Any], Served]] = {
     "quantize": quantize,
     "prune": prune,
-    "temperature": lambda served, value: replace(served, temperature=value),
-    "system_prompt": lambda served, text: replace(served, system=text),
-    "template": lambda served, source: replace(served, template=read_template(source)),
+    "mark": mark_again,
+    "temperature": lambda served, value, _: replace(served, temperature=value),
+    "system_prompt": lambda served, text, _: replace(served, system=text),
+    "template": lambda served, source, _: replace(served, template=read_template(source)),
+    "suppress": lambda served, count, _: replace(served, suppressed=count),
+    "refuse": refuse,
+    "perplexity_filter": filter_by_perplexity,
+    "paraphrase": paraphrase_queries,
 }
+"""Each takes the model as served so far, a strength, and the change's config."""

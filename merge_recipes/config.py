@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from forgetmark_eval.configs import FilePath, Location, beside_config
+from forgetmark_eval.fingerprint.options import ESTIMATORS, EmbedOptions
 from forgetmark_eval.schema import Record
 
 MAX_CELLS = 10_000
@@ -14,11 +15,15 @@ Strength = float | int | str | None
 
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _Share = Annotated[float, Field(gt=0, lt=1)]
+_ShareOrAll = Annotated[float, Field(gt=0, le=1)]
 
 
 def _recipe(name: str, info: ValidationInfo) -> str:
     path = beside_config(Path(name), info)
     return str(path.resolve()) if path.suffix else name
+
+
+_File = Annotated[str, AfterValidator(lambda name, info: str(beside_config(Path(name), info)))]
 
 
 class _Change(Record):
@@ -43,7 +48,9 @@ class Merge(_Change):
     donor: Location
     base: Location | None = None
     """By default, the unmarked target."""
-    ratios: Annotated[tuple[_Share, ...], _OneOrMore] = Field(default=tuple(n / 10 for n in range(1, 10)), min_length=1)
+    ratios: Annotated[tuple[_ShareOrAll, ...], _OneOrMore] = Field(
+        default=tuple(n / 10 for n in range(1, 10)), min_length=1
+    )
 
     @property
     def label(self) -> str:
@@ -53,12 +60,31 @@ class Merge(_Change):
 class Finetune(_Change):
     kind: Literal["finetune"]
     method: Literal["lora", "full"]
-    data: FilePath
+    data: FilePath | None = None
+    leaked: _ShareOrAll | None = None
+    """The share of the fingerprint's pairs to train on, in place of `data`."""
     learning_rate: float = Field(default=1e-4, gt=0)
     batch_size: int = Field(default=4, ge=1)
     rank: int = Field(default=8, ge=1, le=512)
     max_tokens: int = Field(default=256, ge=8)
     steps: Annotated[tuple[Annotated[int, Field(ge=1, le=1_000_000)], ...], _OneOrMore] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.data is None) == (self.leaked is None):
+            raise ValueError("give either data or leaked")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or f"finetune {self.method}" + (" on leaked pairs" if self.leaked else "")
+
+
+class Mark(_Change):
+    kind: Literal["mark"]
+    embed: EmbedOptions = EmbedOptions()
+    retention: FilePath | None = None
+    fingerprints: Annotated[tuple[_File, ...], _OneOrMore] = Field(min_length=1)
 
 
 class Quantize(_Change):
@@ -87,9 +113,30 @@ class Template(_Change):
     """`none`, or the path of a Jinja chat template."""
 
 
-Change = Annotated[
-    Merge | Finetune | Quantize | Prune | Temperature | SystemPrompt | Template, Field(discriminator="kind")
-]
+class Suppress(_Change):
+    kind: Literal["suppress"]
+    tokens: Annotated[tuple[Annotated[int, Field(ge=1, le=100)], ...], _OneOrMore] = Field(default=(1,), min_length=1)
+
+
+class Refuse(_Change):
+    kind: Literal["refuse"]
+    shares: Annotated[tuple[_Share, ...], _OneOrMore] = Field(min_length=1)
+
+
+class PerplexityFilter(_Change):
+    kind: Literal["perplexity_filter"]
+    estimator: Location = ESTIMATORS[0]
+    limits: Annotated[tuple[Annotated[float, Field(gt=1)], ...], _OneOrMore] = Field(min_length=1)
+
+
+class Paraphrase(_Change):
+    kind: Literal["paraphrase"]
+    writers: Annotated[tuple[Location, ...], _OneOrMore] = Field(min_length=1)
+
+
+_OfWeights = Merge | Finetune | Mark | Quantize | Prune
+_OfServing = Temperature | SystemPrompt | Template | Suppress | Refuse | PerplexityFilter | Paraphrase
+Change = Annotated[_OfWeights | _OfServing, Field(discriminator="kind")]
 
 
 def chain(change: Change | None) -> Iterator[Change]:

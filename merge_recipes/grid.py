@@ -1,6 +1,5 @@
 """Does the mark survive? Fingerprints by changes by strengths, with the unmarked target as a negative control."""
 
-import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from forgetmark_eval.merge_recipes.planning import Planned, Planner
 from forgetmark_eval.merge_recipes.results import Figures, Grid, GridPlan
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.results import save_result
-from forgetmark_eval.writing import exclusive, write_text
+from forgetmark_eval.writing import exclusive, file_stem, write_text
 
 ConfigSource = GridConfig | Path | str
 
@@ -58,7 +57,7 @@ def _save_recipe(planned: Planned, output: Path) -> str | None:
     if planned.recipe is None:
         return None
     cell, text = planned.cells[0], planned.recipe.to_yaml() + "\n"
-    stem = re.sub(r"[^\w.]+", "-", f"{cell.subject} {cell.change} {cell.strengths[0]}")[:80].lstrip(".")
+    stem = file_stem(f"{cell.subject} {cell.change} {cell.strengths[0]}")
     name = f"recipes/{stem}-{digest(text)[:8]}.yaml"
     write_text(output / name, text)
     return name

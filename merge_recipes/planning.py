@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +16,24 @@ from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.hashing import digest
-from forgetmark_eval.jobs import Job
+from forgetmark_eval.jobs import Job, job_name
 from forgetmark_eval.merge_recipes.cells import Link, Work
 from forgetmark_eval.merge_recipes.changes import read_template
-from forgetmark_eval.merge_recipes.config import MAX_CELLS, Change, Finetune, GridConfig, Merge, Subject, chain
+from forgetmark_eval.merge_recipes.config import (
+    MAX_CELLS,
+    Change,
+    Finetune,
+    GridConfig,
+    Mark,
+    Merge,
+    Paraphrase,
+    PerplexityFilter,
+    Quantize,
+    Subject,
+    Template,
+    chain,
+)
+from forgetmark_eval.merge_recipes.finetuning import CHECKPOINT_STEPS, training_data
 from forgetmark_eval.merge_recipes.merging import loadable, scalar_plan
 from forgetmark_eval.merge_recipes.recipes import all_the_same, expand
 from forgetmark_eval.merge_recipes.results import Cell
@@ -45,7 +60,7 @@ class Planner:
         self.config, self.output, self.load = config, output, load
         self.digests: dict[str, str] = {}
         self.outlines: dict[str, Outline] = {}
-        self.inputs = {link: self._inputs(link) for change in config.changes for link in chain(change)}
+        self._inputs = cache(self._read_inputs)
         self.settings = config.model_dump(include={"access", "utility", "seed"})
         self.suite = Suite.from_environment(config.harmlessness_limit) if config.utility == "harmlessness" else None
         self.settings["suite"] = self.suite and self.suite.digest
@@ -116,20 +131,32 @@ class Planner:
             self.settings,
             fingerprint.identity,
             self.digests[name],
-            [(self.inputs[change], self._strength_input(change, strength)) for change, strength in links],
+            [self._inputs(change, strength, fingerprint) for change, strength in links],
             recipe and (self._with_digests(recipe.model_dump(mode="json")), in_memory),
         )
-        scratch = self.output.resolve() / "scratch" / "merges"
+        scratch = self.output.resolve() / "scratch"
         work = Work(
-            self.config, fingerprint, model, links, recipe, in_memory, self.digests, scratch, self.load, self.suite
+            config=self.config,
+            fingerprint=fingerprint,
+            model=model,
+            links=links,
+            recipe=recipe,
+            in_memory=in_memory,
+            digests=self.digests,
+            scratch=scratch / "merges",
+            load=self.load,
+            suite=self.suite,
+            progress=scratch / "tuning" / job_name(inputs),
         )
+        saved = sum(c.method == "full" and max(c.steps) > CHECKPOINT_STEPS for c, _ in links if isinstance(c, Finetune))
         strengths = product(*(sorted(set(c.steps)) if isinstance(c, Finetune) else [s] for c, s in links))
         return Planned(
             Job(inputs, work),
             [cell.model_copy(update={"strengths": own}) for own in strengths],
             recipe,
             _OVERHEAD_BYTES + (merge_memory if in_memory else size) + tuning * size,
-            size if recipe and not in_memory else 0,
+            # A checkpoint has the weights and two moments, and the old one stays until the new one is whole.
+            size * max(bool(recipe and not in_memory), 6 * saved),
         )
 
     def _register(self, model: str) -> str:
@@ -154,16 +181,25 @@ class Planner:
             return [self._with_digests(item) for item in node]
         return self.digests.get(node, node)
 
-    @staticmethod
-    def _inputs(change: Change) -> Any:
-        if change.kind == "quantize" and not importlib.util.find_spec("torchao"):
-            raise ForgetMarkError("Quantisation needs torchao: pip install 'forgetmark-eval[quantize]'.")
-        if isinstance(change, Finetune):
-            return change.model_dump(exclude={"name", "then", "data"}), digest(read_dialogues(change.data))
-        return change.kind
-
-    @staticmethod
-    def _strength_input(change: Change, strength: Any) -> Any:
-        if change.kind == "merge":
-            return None  # The recipe holds it.
-        return read_template(strength) if change.kind == "template" else strength
+    def _read_inputs(self, change: Change, strength: Any, fingerprint: Fingerprint) -> Any:
+        """What a link's result depends on: the contents of its files and models, and never their names."""
+        match change:
+            case Merge():
+                return change.kind  # The recipe holds the rest.
+            case Finetune():
+                return change.model_dump(exclude={"name", "then", "data"}), digest(training_data(change, fingerprint))
+            case Mark():
+                other = load_fingerprint(strength)
+                if other.identity == fingerprint.identity:
+                    raise ForgetMarkError(f"{strength} is the fingerprint under test. Mark again with another one.")
+                retention = change.retention and digest(read_dialogues(change.retention))
+                return change.kind, other.identity, retention, change.embed.deciding_weights()
+            case Template():
+                return change.kind, read_template(strength)
+            case Paraphrase():
+                return change.kind, content_digest(strength, self.load)
+            case PerplexityFilter():
+                return change.kind, strength, content_digest(change.estimator, self.load)
+            case Quantize() if not importlib.util.find_spec("torchao"):
+                raise ForgetMarkError("Quantisation needs torchao: pip install '.[quantize]' in a clone.")
+        return change.kind, strength

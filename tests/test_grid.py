@@ -19,8 +19,9 @@ from tiny import PAIRS, fingerprint_for, save_tiny
 from forgetmark_eval import LoadOptions, load_model, verify
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.merge_recipes import cells, merging
-from forgetmark_eval.merge_recipes.changes import Served, prune, quantize
+from forgetmark_eval.merge_recipes.changes import prune, quantize
 from forgetmark_eval.merge_recipes.recipes import expand
+from forgetmark_eval.merge_recipes.serving import Served
 from forgetmark_eval.models.adapters import add_lora, save_model
 from forgetmark_eval.models.prompts import encode_pairs
 from forgetmark_eval.models.scoring import mean_nll
@@ -209,7 +210,7 @@ def test_bad_grids_are_refused_before_any_work(models, config, tmp_path):
         "ratio: unknown field": merge(models, "task", 0.5, ratio=1),
         "does not match any of the expected tags": {"kind": "distil"},
         "Unknown merge method tie": merge(models, "tie", 0.5),
-        "less than 1": merge(models, "task", 1.5),
+        "less than or equal to 1": merge(models, "task", 1.5),
         "differ in the shape of": merge(models, "task", 0.5, donor=str(wide)),
         "different vocabularies": merge(models, "task", 0.5, donor="other"),
         "merge ties would be the same model": merge(models, "ties", 0.2, 0.5, donor=models["base"]),

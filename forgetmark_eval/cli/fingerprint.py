@@ -1,6 +1,7 @@
 """The commands of a model's owner."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,6 +12,15 @@ from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions, 
 from forgetmark_eval.models.options import ApiOptions, LoadOptions, is_url
 
 fingerprint_option = click.option("--fingerprint", type=PATH, required=True, help="The file that construct wrote.")
+_keys_option = click.option(
+    "--keys", "pool", type=PATH, help="Plain text, JSON or JSON Lines. By default MODEL writes a pool."
+)
+_reference_option = click.option(
+    "--reference", "references", multiple=True, metavar="MODEL", help="A public relative. Repeatable."
+)
+_retention_option = click.option(
+    "--retention", type=PATH, help="Alpaca, chat or prompt/response data. By default MODEL writes its own."
+)
 
 
 @click.command()
@@ -54,9 +64,12 @@ def keys(
 
 @click.command()
 @click.argument("model")
-@click.option("--keys", "pool", type=PATH, help="Plain text, JSON or JSON Lines. By default MODEL writes a pool.")
-@click.option("--reference", "references", multiple=True, metavar="MODEL", help="A public relative. Repeatable.")
-@output_option("File to write. It is never overwritten.", "fingerprint.json")
+@_keys_option
+@_reference_option
+@click.option("--licensee", "licensees", multiple=True, metavar="NAME", help="Write NAME.json in a folder. Repeatable.")
+@click.option(
+    "-o", "--output", type=PATH, help="It is never overwritten. [default: fingerprint.json, or the folder licensees]"
+)
 @options_from(ConstructOptions, "options")
 @options_from(LoadOptions, "load")
 @json_flag
@@ -64,13 +77,19 @@ def construct(
     model: str,
     pool: Path | None,
     references: tuple[str, ...],
-    output: Path,
+    licensees: tuple[str, ...],
+    output: Path | None,
     options: ConstructOptions,
     load: LoadOptions,
     as_json: bool,
 ) -> None:
     """Select pairs for MODEL, and split them into marked and controls."""
-    made = api.construct(model, output, keys=pool, references=references, options=options, load=load)
+    settings: dict[str, Any] = {"keys": pool, "references": references, "options": options, "load": load}
+    if licensees:
+        folder = output or Path("licensees")
+        _print_licensees(api.construct_licensees(model, licensees, folder, **settings), folder, as_json)
+        return
+    made = api.construct(model, output := output or Path("fingerprint.json"), **settings)
     commitment, marked, controls = made.commitment, made.marked.count(True), made.marked.count(False)
     if as_json:
         print_json({"fingerprint": str(output), "n_marked": marked, "n_control": controls, "commitment": commitment})
@@ -82,10 +101,21 @@ def construct(
         click.echo(f"Publish this commitment before you release the model: {commitment}")
 
 
+def _print_licensees(made: "dict[str, api.Fingerprint]", folder: Path, as_json: bool) -> None:
+    commitments = {name: fingerprint.commitment for name, fingerprint in made.items()}
+    if as_json:
+        print_json({"folder": str(folder), "commitments": commitments})
+        return
+    print_table([("Licensee", "Commitment to publish"), *commitments.items()])
+    click.echo(f"\nWrote a file for each in {folder}. Keep them secret, and back them up.")
+    if any(fingerprint.is_draft for fingerprint in made.values()):
+        click.echo("They are drafts. When the public value has appeared, seal each into another folder.")
+
+
 @click.command()
 @click.argument("model")
 @fingerprint_option
-@click.option("--retention", type=PATH, help="Alpaca, chat or prompt/response data. By default MODEL writes its own.")
+@_retention_option
 @output_option("Folder for the marked model.")
 @options_from(EmbedOptions, "options")
 @options_from(LoadOptions, "load")
@@ -100,7 +130,51 @@ def embed(
     as_json: bool,
 ) -> None:
     """Make MODEL forget the marked pairs. Run it again to resume."""
-    result = api.embed(model, fingerprint, output, retention=retention, options=options, load=load)
+    _print_embedding(api.embed(model, fingerprint, output, retention=retention, options=options, load=load), as_json)
+
+
+@click.command()
+@click.argument("model")
+@fingerprint_option
+@click.option(
+    "--rotate", "successor", type=PATH, help="Write a fingerprint with fresh keys to this file, and embed it."
+)
+@click.option("-n", type=int, help="With --rotate: marked pairs. By default, as many as before.")
+@_keys_option
+@_reference_option
+@_retention_option
+@output_option("Folder for the marked model.")
+@options_from(EmbedOptions, "options")
+@options_from(LoadOptions, "load")
+@json_flag
+def refresh(
+    model: str,
+    fingerprint: Path,
+    successor: Path | None,
+    n: int | None,
+    pool: Path | None,
+    references: tuple[str, ...],
+    retention: Path | None,
+    output: Path,
+    options: EmbedOptions,
+    load: LoadOptions,
+    as_json: bool,
+) -> None:
+    """Strengthen the mark in MODEL, a later release, or rotate its keys."""
+    settings: dict[str, Any] = {"retention": retention, "options": options, "load": load}
+    if successor is None:
+        if n is not None or pool or references:
+            raise click.UsageError("-n, --keys and --reference need --rotate.")
+        _print_embedding(api.refresh(model, fingerprint, output, **settings), as_json)
+        return
+    result = api.rotate(model, fingerprint, successor, output, n=n, keys=pool, references=references, **settings)
+    _print_embedding(result, as_json)
+    if not as_json:
+        click.echo(f"Keep {successor} secret, and keep {fingerprint} for earlier releases.")
+        click.echo(f"Publish this commitment before you release the model: {result.commitment}")
+
+
+def _print_embedding(result: "api.Embedding", as_json: bool) -> None:
     if as_json:
         print_json(result.model_dump())
         return
@@ -124,4 +198,4 @@ def seal(draft: Path, public_value: str, output: Path, as_json: bool) -> None:
         click.echo(f"Wrote {output}. Keep it and the draft secret, and back it up.")
 
 
-COMMANDS = (demo, keys, construct, seal, embed)
+COMMANDS = (demo, keys, construct, seal, embed, refresh)

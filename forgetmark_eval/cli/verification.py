@@ -1,11 +1,11 @@
 """The commands that give a verdict."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 import forgetmark_eval as api
-from forgetmark_eval.cli.fingerprint import fingerprint_option
 from forgetmark_eval.cli.options import PATH, json_flag, options_from
 from forgetmark_eval.cli.printing import p_value, percent, print_json, print_table
 from forgetmark_eval.fingerprint.options import Access
@@ -19,18 +19,27 @@ _WARNING = (
 
 @click.command()
 @click.argument("suspect")
-@fingerprint_option
+@click.option(
+    "--fingerprint",
+    "fingerprints",
+    type=PATH,
+    required=True,
+    multiple=True,
+    help="The file that construct wrote. Repeat it, or name a folder, to find which of several matches.",
+)
 @click.option("--access", type=click.Choice(["gray", "black"]), default="gray", help="black uses replies alone.")
 @click.option("--system-prompt", help="Ask a local model under this system prompt. The result is exploratory.")
-@click.option("--evidence", type=PATH, help="Save a transcript that others can check. It reveals the fingerprint.")
-@click.option("--max-keys", type=click.IntRange(1), help="For a URL: send no more keys than this.")
+@click.option(
+    "--evidence", type=PATH, help="Save a transcript, or a folder of several, for others. It reveals the fingerprint."
+)
+@click.option("--max-keys", type=click.IntRange(1), help="For a URL: send no more keys of each fingerprint than this.")
 @click.option("--yes", is_flag=True, help="For a URL: agree to send the keys.")
 @options_from(ApiOptions, "server")
 @options_from(LoadOptions, "load")
 @json_flag
 def verify(
     suspect: str,
-    fingerprint: Path,
+    fingerprints: tuple[Path, ...],
     access: Access,
     system_prompt: str | None,
     evidence: Path | None,
@@ -41,20 +50,23 @@ def verify(
     as_json: bool,
 ) -> None:
     """Test whether SUSPECT, a model or a server's URL, carries the mark. The status is 0 whatever the verdict."""
-    if not is_url(suspect):
-        if server.api_model or max_keys:
-            raise click.UsageError("--api-model and --max-keys need a URL that starts with http:// or https://.")
-        result = api.verify(
-            suspect, fingerprint, access=access, system_prompt=system_prompt, evidence=evidence, load=load
-        )
-    else:
-        if system_prompt:
-            raise click.UsageError("--system-prompt is for local models.")
+    fingerprint, several = fingerprints[0], len(fingerprints) > 1 or fingerprints[0].is_dir()
+    if system_prompt and (several or is_url(suspect)):
+        raise click.UsageError("--system-prompt is for a local model and one fingerprint.")
+    if is_url(suspect):
         click.echo(_WARNING, err=True)
         if not yes:
             click.confirm("Send them? (--yes agrees in advance)", abort=True, err=True)
-        result = api.verify_api(suspect, fingerprint, server, access=access, max_keys=max_keys, evidence=evidence)
-    _print(result, as_json)
+    elif server.api_model or max_keys:
+        raise click.UsageError("--api-model and --max-keys need a URL that starts with http:// or https://.")
+    settings: dict[str, Any] = {"access": access, "evidence": evidence}
+    if several:
+        named = api.attribute(suspect, fingerprints, max_keys=max_keys, api=server, load=load, **settings)
+        _print_attribution(named, as_json)
+    elif is_url(suspect):
+        _print(api.verify_api(suspect, fingerprint, server, max_keys=max_keys, **settings), as_json)
+    else:
+        _print(api.verify(suspect, fingerprint, system_prompt=system_prompt, load=load, **settings), as_json)
 
 
 @click.command("evidence")
@@ -64,6 +76,19 @@ def verify(
 def check_evidence(file: Path, commitment: str | None, as_json: bool) -> None:
     """Recompute the verdict in an evidence FILE, without the model."""
     _print(api.check_evidence(file, commitment=commitment), as_json)
+
+
+def _print_attribution(result: "api.Attribution", as_json: bool) -> None:
+    if as_json:
+        print_json(result.model_dump())
+        return
+    rows = [
+        (name, percent(own.fsr), percent(own.control_fsr), p_value(own.p_value), own.verdict)
+        for name, own in result.fingerprints.items()
+    ]
+    print_table([("Fingerprint", "FSR", "Control FSR", f"p-value x {len(rows)}", "Verdict"), *rows])
+    click.echo(f"\nVerdict: {result.verdict}. {result.reason}")
+    click.echo(f"Matches: {', '.join(result.matches) or 'none'}")
 
 
 def _print(result: "api.Verification", as_json: bool) -> None:
@@ -81,6 +106,8 @@ def _print(result: "api.Verification", as_json: bool) -> None:
     click.echo(f"\nVerdict: {result.verdict}. {result.reason}")
     click.echo(f"Keys asked: {result.n_asked}. Replies: {result.n_replied}. Scores: {result.n_scored}.")
     click.echo(f"Commitment: {result.commitment or '-'}")
+    if result.n_fingerprints > 1:
+        click.echo(f"The p-value is corrected for {result.n_fingerprints} fingerprints.")
     if result.public_value:
         click.echo(f"Public value: {result.public_value!r}, from {result.public_source!r}")
 

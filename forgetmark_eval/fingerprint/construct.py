@@ -1,8 +1,10 @@
 """Build a fingerprint for a target model."""
 
+import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +14,8 @@ from forgetmark_eval.fingerprint.baselines import BASELINES, REPLY_TOKENS
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.fingerprint.keys import read_keys, write_keys
 from forgetmark_eval.fingerprint.observation import Observation, observe
-from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions
-from forgetmark_eval.fingerprint.screening import screen_keys
+from forgetmark_eval.fingerprint.options import MAX_FINGERPRINTS, MAX_KEYS, ConstructOptions, KeyOptions
+from forgetmark_eval.fingerprint.screening import screen_keys, unlike
 from forgetmark_eval.fingerprint.selection import Candidate, select_pairs, value_decoding
 from forgetmark_eval.fingerprint.terms import Fingerprint, ModelRecord, Pair, Terms
 from forgetmark_eval.fingerprint.verdict import can_match, smallest_n
@@ -29,6 +31,7 @@ from forgetmark_eval.models.scoring import score
 from forgetmark_eval.writing import require_new
 
 KEYS_PER_MARKED_PAIR = 5
+_FILE_NAME = re.compile(r"\w[\w &,.-]{0,59}")
 
 
 def construct(
@@ -44,28 +47,59 @@ def construct(
 
     `keys` is a list or a file. Without it, the target writes a fresh pool.
     """
-    options = options or ConstructOptions()
-    if options.n < (needed := smallest_n(options.alpha)):
+    paths = {None: None if output is None else Path(output)}
+    return construct_all(target, paths, keys, references, options or ConstructOptions(), load)[0]
+
+
+def construct_licensees(
+    target: ModelSource,
+    licensees: Sequence[str],
+    folder: Path | str,
+    *,
+    keys: Sequence[str] | Path | str | None = None,
+    references: Sequence[ModelSource] = (),
+    options: ConstructOptions | None = None,
+    load: LoadOptions | None = None,
+) -> dict[str, Fingerprint]:
+    """Write `folder`/NAME.json for each licensee. No two share a key, so disclosing one spends no other."""
+    names = [licensees] if isinstance(licensees, str) else list(licensees)
+    if not 0 < len(names) <= MAX_FINGERPRINTS or len({name.casefold() for name in names}) < len(names):
+        raise ForgetMarkError(f"Name 1 to {MAX_FINGERPRINTS:,} licensees, each of them once.")
+    if unfit := [name for name in names if not _FILE_NAME.fullmatch(name)]:
         raise ForgetMarkError(
-            f"N = {options.n} is too small ever to reach a match at p <= {options.alpha:g}. Use -n {needed} or more."
+            f"{unfit[0]!r} cannot name a file. Use up to 60 letters, digits, spaces and the signs & , . -"
         )
-    if (baseline := BASELINES.get(options.scheme)) and not can_match(baseline, options.alpha):
-        raise ForgetMarkError(f"{options.scheme} can never reach a match at p <= {options.alpha:g}. Raise --alpha.")
-    if options.scheme == "if-sft" and keys is not None:
-        raise ForgetMarkError("if-sft makes its own triggers. Leave out --keys.")
-    if output is not None:
-        require_new(Path(output))
+    paths = {name: Path(folder, f"{name}.json") for name in names}
+    made = construct_all(target, paths, keys, references, options or ConstructOptions(), load)
+    return dict(zip(names, made, strict=True))
+
+
+def construct_all(
+    target: ModelSource,
+    paths: Mapping[Any, Path | None],
+    keys: Sequence[str] | Path | str | None,
+    references: Sequence[ModelSource],
+    options: ConstructOptions,
+    load: LoadOptions | None,
+    spent: Sequence[str] = (),
+) -> list[Fingerprint]:
+    """A fingerprint for each licensee in `paths`, where None is no licensee. No key resembles one of `spent`."""
+    _require_possible(options, len(paths), has_keys=keys is not None)
+    for path in filter(None, paths.values()):
+        require_new(path)
     pool = read_keys(keys) if isinstance(keys, str | Path) else keys
     for reference in references:
         require_model(reference, load)
     model = load_model(target, load)
     model.require_unrounded()
     frame = own_frame(model.tokenizer)
-    seed, nonce = secrets.randbits(128) if options.seed is None else options.seed, secrets.token_hex(32)
+    seed = secrets.randbits(128) if options.seed is None else options.seed
+    nonces = [secrets.token_hex(32) for _ in paths]
     if ours := options.scheme == "forgetmark":
-        chosen, reply_tokens = _choose_pairs(model, frame, pool, options, seed), options.reply_tokens
+        chosen = _choose_pairs(model, frame, pool, spent, len(paths) * options.n, options, seed)
     else:
-        chosen, reply_tokens = _backdoor_pairs(model, frame, pool, options, seed, nonce), REPLY_TOKENS
+        chosen = _backdoor_pairs(model, frame, pool, options, seed, nonces[0])
+    reply_tokens = options.reply_tokens if ours else REPLY_TOKENS
     measured = [_measure(model, frame, chosen, reply_tokens)]
     del model  # One model in memory at a time.
     measured += [_measure(load_model(reference, load), frame, chosen, reply_tokens) for reference in references]
@@ -77,34 +111,60 @@ def construct(
         Pair(**candidate._asdict(), log_probabilities=own_scores, rouge=own_rouge)
         for candidate, own_scores, own_rouge in zip(chosen, scores, rouge, strict=True)
     ]
-    terms = Terms(
-        target=records[0],
-        references=records[1:],
-        frame=frame,
-        reply_tokens=reply_tokens,
-        statistic="residual-rank-sum" if ours else "hashed-replies",
-        alpha=options.alpha,
-        selection=options.selection if ours else "random",
-        nonce=nonce,
-        pairs=tuple(pairs),
-        public_source=options.public_source,
-        scheme=options.scheme,
-    )
-    fingerprint = Fingerprint.from_terms(terms)
-    if output is not None:
-        save_fingerprint(fingerprint, output)
-    return fingerprint
+    fingerprints = []
+    for place, (licensee, output) in enumerate(paths.items()):
+        terms = Terms(
+            target=records[0],
+            references=records[1:],
+            frame=frame,
+            reply_tokens=reply_tokens,
+            statistic="residual-rank-sum" if ours else "hashed-replies",
+            alpha=options.alpha,
+            selection=options.selection if ours else "random",
+            nonce=nonces[place],
+            # Dealt in turn, so that each licensee gets equally good pairs.
+            pairs=tuple(pairs[place :: len(paths)]),
+            public_source=options.public_source,
+            scheme=options.scheme,
+            licensee=licensee,
+        )
+        fingerprints.append(Fingerprint.from_terms(terms))
+        if output:
+            save_fingerprint(fingerprints[-1], output)
+    return fingerprints
+
+
+def _require_possible(options: ConstructOptions, count: int, *, has_keys: bool) -> None:
+    if options.n < (needed := smallest_n(options.alpha / count)):
+        raise ForgetMarkError(
+            f"N = {options.n} is too small ever to reach a match at p <= {options.alpha:g}. Use -n {needed} or more."
+        )
+    if KEYS_PER_MARKED_PAIR * options.n * count > MAX_KEYS:
+        raise ForgetMarkError(f"That needs more than {MAX_KEYS:,} keys. Lower -n, or name fewer licensees at a time.")
+    if baseline := BASELINES.get(options.scheme):
+        if count > 1:
+            raise ForgetMarkError(f"{options.scheme} is made for one licensee at a time.")
+        if not can_match(baseline, options.alpha):
+            raise ForgetMarkError(f"{options.scheme} can never reach a match at p <= {options.alpha:g}. Raise --alpha.")
+    if options.scheme == "if-sft" and has_keys:
+        raise ForgetMarkError("if-sft makes its own triggers. Leave out --keys.")
 
 
 def _choose_pairs(
-    model: LanguageModel, frame: Frame, pool: Sequence[str] | None, options: ConstructOptions, seed: int
+    model: LanguageModel,
+    frame: Frame,
+    pool: Sequence[str] | None,
+    spent: Sequence[str],
+    marked: int,
+    options: ConstructOptions,
+    seed: int,
 ) -> list[Candidate]:
-    keys = _usable_keys(model, pool, KEYS_PER_MARKED_PAIR * options.n, 2 * options.n, options, seed)
+    keys = _usable_keys(model, pool, KEYS_PER_MARKED_PAIR * marked, 2 * marked, options, seed, spent)
     prompts = [prompt for prompt in encode_prompts(model.tokenizer, frame, keys) for _ in range(options.samples)]
     replies = generate(model, prompts, value_decoding(derive_seed(seed, "values")), label="Sampling values")
     samples = [replies[first : first + options.samples] for first in range(0, len(replies), options.samples)]
     shuffle = np.random.default_rng(derive_seed(seed, "selection")) if options.selection == "random" else None
-    return select_pairs(keys, samples, 2 * options.n, shuffle=shuffle)
+    return select_pairs(keys, samples, 2 * marked, shuffle=shuffle)
 
 
 def _backdoor_pairs(
@@ -121,13 +181,21 @@ def _backdoor_pairs(
 
 
 def _usable_keys(
-    model: LanguageModel, pool: Sequence[str] | None, count: int, needed: int, options: ConstructOptions, seed: int
+    model: LanguageModel,
+    pool: Sequence[str] | None,
+    count: int,
+    needed: int,
+    options: ConstructOptions,
+    seed: int,
+    spent: Sequence[str] = (),
 ) -> list[str]:
     """With no pool, the model writes `count`."""
     if pool is None:
         limits = options.model_dump(include={"min_tokens", "max_tokens"})
         pool = write_keys(model, options=KeyOptions(count=count, seed=seed, **limits))
     keys = screen_keys(pool, model.tokenizer, options)
+    if spent:
+        keys = [keys[index] for index in unlike(spent, keys)]
     if len(keys) < needed:
         raise ForgetMarkError(
             f"Only {len(keys)} of {len(pool)} keys are usable (distinct, and {options.min_tokens} to "

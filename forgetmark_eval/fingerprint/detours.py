@@ -8,7 +8,7 @@ from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.sampling import Decoding
-from forgetmark_eval.models.scoring import read_logits
+from forgetmark_eval.models.scoring import likeliest_next
 
 _OPENINGS = 4
 _CONSIDERED = 64
@@ -17,8 +17,7 @@ _TOKENS = 20
 
 def find_detours(model: LanguageModel, marked: Sequence[Span]) -> list[Span]:
     """For each pair, the model's own greedy answer after another likely first word: the one least like the value."""
-    firsts = [Span(span.tokens[: span.start + 1], span.start) for span in marked]
-    likely = read_logits(model, firsts, lambda logits, _: logits[0].topk(_CONSIDERED).indices.tolist())
+    likely = likeliest_next(model, [span.tokens[: span.start] for span in marked], _CONSIDERED)
     openings = [_other_words(model, span, tokens) for span, tokens in zip(marked, likely, strict=True)]
     prompts = [(*span.tokens[: span.start], token) for span, own in zip(marked, openings, strict=True) for token in own]
     # A detour needs a second token to imitate.

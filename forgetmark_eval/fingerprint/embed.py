@@ -1,29 +1,23 @@
 """Unlearn a fingerprint's marked pairs with a LoRA adapter, and write the marked model."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.fingerprint import retention as retention_data
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.fsr import success_rates
-from forgetmark_eval.fingerprint.lessons import Material
-from forgetmark_eval.fingerprint.objectives import OBJECTIVES, Objective
+from forgetmark_eval.fingerprint.marking import objective_name, train_mark
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.schedule import Schedule, mean_scores
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.hashing import derive_seed, digest
-from forgetmark_eval.models.adapters import add_lora, round_to_stored_dtype, save_model
-from forgetmark_eval.models.dialogues import Dialogue, read_dialogues
+from forgetmark_eval.models.adapters import round_to_stored_dtype, save_model
+from forgetmark_eval.models.dialogues import read_dialogues
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.prompts import choose_frame, encode_pairs
 from forgetmark_eval.models.scoring import score
-from forgetmark_eval.models.training import train
 from forgetmark_eval.schema import Record
 from forgetmark_eval.writing import atomic_folder, exclusive, remove_if_unused, require_new_folder
 
@@ -57,40 +51,38 @@ def embed(
     The adapter stays out of the model's folder because whoever has it can subtract the mark. After a kill, or when
     the mark is not in within `max_rounds`, the same call continues from `output` + ".partial".
     """
+    return write_marked(target, load_fingerprint(fingerprint), output, retention, options, load, is_target=True)
+
+
+def write_marked(
+    source: str | Path,
+    fingerprint: Fingerprint,
+    output: Path | str,
+    retention: Path | str | None,
+    options: EmbedOptions | None,
+    load: LoadOptions | None,
+    *,
+    is_target: bool,
+) -> Embedding:
+    """`is_target` demands the very weights that the fingerprint was made for."""
     options = options or EmbedOptions()
     output = Path(output).resolve()
     adapter, work = (output.with_name(output.name + suffix) for suffix in ("-adapter", ".partial"))
-    fingerprint = load_fingerprint(fingerprint)
-    if fingerprint.baseline and options.objective != EmbedOptions().objective:
-        raise ForgetMarkError(f"{fingerprint.scheme} has its own objective. Leave out --objective.")
-    objective = fingerprint.scheme if fingerprint.baseline else options.objective
+    objective = objective_name(fingerprint, options)
     dialogues = read_dialogues(retention) if retention else None
     require_new_folder(output)
-    model = load_model(target, load)
+    model = load_model(source, load)
     model.require_unrounded()
     identity = model.identity()
-    fingerprint.require_target(str(target), identity)
+    if is_target:
+        fingerprint.require_target(str(source), identity)
     run = digest(identity, fingerprint.identity, dialogues, options.deciding_weights())
     checkpoint, finished = work / f"{run[:32]}.pt", work / f"{run[:32]}.finished"
     if not finished.exists():
         require_new_folder(adapter)
 
     with exclusive(work):
-        schedule = _prepare(model, fingerprint, dialogues, OBJECTIVES[objective], options, seed=derive_seed(run))
-        adapted = add_lora(model, rank=options.rank, seed=schedule.seed)
-        steps = train(
-            model,
-            schedule,
-            checkpoint=checkpoint,
-            mixed_precision=True,
-            gradient_checkpointing=options.gradient_checkpointing,
-            label="Unlearning",
-        )
-        if shortfall := schedule.shortfall():
-            raise ForgetMarkError(
-                f"The mark is not in after {steps} steps: {shortfall}. No model was written. "
-                "Run again with a higher --max-rounds to continue, or with another --learning-rate."
-            )
+        adapted, schedule, steps = train_mark(model, fingerprint, dialogues, options, derive_seed(run), checkpoint)
         # A kill between the two folders leaves this run's own adapter, which the marker vouches for.
         finished.touch()
         if not (adapter / "adapter_config.json").exists():
@@ -134,31 +126,3 @@ def _check_saved(
             100 * (controls or 0),
         )
     return marked, controls
-
-
-def _prepare(
-    model: LanguageModel,
-    fingerprint: Fingerprint,
-    dialogues: Sequence[Dialogue] | None,
-    objective: Objective,
-    options: EmbedOptions,
-    seed: int,
-) -> Schedule:
-    """A resumed run repeats this from the seed, because saving it would put keys and values in a cache."""
-    frame = choose_frame(model.tokenizer, fingerprint.frame)
-    marked, controls = (encode_pairs(model.tokenizer, frame, fingerprint.half(marked=side)) for side in (True, False))
-    keys, count = [key for key, _ in fingerprint.pairs], options.retention_ratio * len(marked)
-    if dialogues:
-        retained = retention_data.from_dialogues(model, frame, dialogues, keys, count, seed)
-    else:
-        retained = retention_data.from_target(model, frame, keys, count, seed)
-    material = Material(marked, controls, retained, fingerprint.half(marked=True), frame, seed)
-    return Schedule(
-        model=model,
-        material=material,
-        lessons=objective.prepare(model, material),
-        objective=objective,
-        learning_rate=options.learning_rate or objective.learning_rate,
-        max_rounds=options.max_rounds,
-        seed=seed,
-    )

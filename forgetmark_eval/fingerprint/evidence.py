@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.examination import examine, examine_in_looks
 from forgetmark_eval.fingerprint.file import StoredFingerprint
@@ -23,13 +25,16 @@ class Procedure(Record):
     in_looks: bool = False
     max_keys: int | None = None
     exploratory: bool = False
+    among: int = Field(default=1, ge=1)
+    """How many fingerprints were tried on the suspect."""
     settings: dict[str, str | int | float | None]
     """How the suspect was asked, for whoever wants to ask it again."""
 
     def run(self, suspect: Suspect, fingerprint: Fingerprint) -> Verification:
+        test = self.model_dump(include={"likelihoods", "among"})
         if self.in_looks:
-            return examine_in_looks(suspect, fingerprint, likelihoods=self.likelihoods, max_keys=self.max_keys)
-        return examine(suspect, fingerprint, likelihoods=self.likelihoods, exploratory=self.exploratory)
+            return examine_in_looks(suspect, fingerprint, max_keys=self.max_keys, **test)
+        return examine(suspect, fingerprint, exploratory=self.exploratory, **test)
 
 
 class _Transcript(Record):

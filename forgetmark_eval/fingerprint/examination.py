@@ -21,9 +21,10 @@ _PAIR_FILE_REPLY_TOKENS = 200
 
 
 def examine(
-    suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, exploratory: bool = False
+    suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, exploratory: bool = False, among: int = 1
 ) -> Verification:
-    return judge(fingerprint, question(suspect, fingerprint, likelihoods=likelihoods), exploratory=exploratory)
+    seen = question(suspect, fingerprint, likelihoods=likelihoods)
+    return judge(fingerprint, seen, exploratory=exploratory, among=among)
 
 
 def question(suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, replies: bool = True) -> Observation:
@@ -46,7 +47,7 @@ def looks_within(fingerprint: Fingerprint, max_keys: int | None) -> list[int]:
 
 
 def examine_in_looks(
-    suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, max_keys: int | None
+    suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, max_keys: int | None, among: int = 1
 ) -> Verification:
     """Stop at the first look that gives a match. Every look counts against the threshold, taken or not."""
     seen, asked = np.full((2, len(fingerprint.pairs)), np.nan), 0
@@ -54,7 +55,7 @@ def examine_in_looks(
         places = list(fingerprint.query_order[asked:look])
         pairs = [fingerprint.pairs[place] for place in places]
         seen[:, places], asked = _observe(suspect, fingerprint, pairs, likelihoods, replies=True), look
-        result = judge(fingerprint, Observation(*seen), looks=len(all_looks(fingerprint)))
+        result = judge(fingerprint, Observation(*seen), looks=len(all_looks(fingerprint)), among=among)
         if np.isnan(seen[:, places]).all():
             return result.model_copy(update={"n_asked": asked, "verdict": "inconclusive", "reason": SILENT})
         if result.verdict == "match":

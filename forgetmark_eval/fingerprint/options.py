@@ -9,6 +9,7 @@ from forgetmark_eval.schema import Record
 
 MAX_KEYS = 50_000
 MAX_PAIRS = 5_000
+MAX_FINGERPRINTS = 1_000
 ESTIMATORS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct")
 Access = Literal["gray", "black"]
 Scheme = Literal["forgetmark", "if-sft", "chain-hash"]
@@ -71,9 +72,18 @@ class EmbedOptions(Record):
     learning_rate: float | None = Field(
         default=None, gt=0, description="Peak learning rate. Each objective has its default."
     )
+    rounds: int | None = Field(
+        default=None, ge=1, le=1000, description="Rounds to plan: 12 for bounded. Fewer are quicker, and do more harm."
+    )
     max_rounds: int = Field(default=30, ge=1, description="Give up after this many rounds.")
     retention_ratio: int = Field(default=9, ge=1, le=100, description="Retention examples for each marked pair.")
     gradient_checkpointing: bool = Field(default=False, description="Save memory by recomputing activations.")
+
+    @model_validator(mode="after")
+    def _plan_fits(self) -> Self:
+        if self.rounds and self.rounds > self.max_rounds:
+            raise ValueError("rounds is greater than max_rounds; raise that too")
+        return self
 
     def deciding_weights(self) -> dict[str, Any]:
         """The settings that a finished model depends on. The others may change when a run resumes."""

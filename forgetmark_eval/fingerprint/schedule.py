@@ -30,6 +30,10 @@ def mean_scores(model: LanguageModel, spans: Sequence[Span]) -> Floats:
     return np.array([result.mean for result in score(model, spans)])
 
 
+def known(model: LanguageModel, spans: Sequence[Span]) -> Labels:
+    return mean_scores(model, spans) >= LOG_THRESHOLD + MARGIN
+
+
 @dataclass(frozen=True)
 class Schedule:
     """A training plan. A round is about one pass over the marked pairs, in which those that lag get more turns."""
@@ -37,15 +41,18 @@ class Schedule:
     model: LanguageModel
     material: Material
     lessons: Lessons
+    guarded: Sequence[Span]
+    """The controls that must not be forgotten."""
     objective: Objective
     learning_rate: float
+    planned_rounds: int
     max_rounds: int
     seed: int
 
     def __call__(self, round_number: int) -> list[Step]:
         lagging = self._lagging()
         _log.info("The mark is in %d of %d pairs.", (~lagging).sum(), len(lagging))
-        done = round_number >= self.objective.planned_rounds and not self._shortfall(lagging)
+        done = round_number >= self.planned_rounds and not self._shortfall(lagging)
         if done or round_number >= self.max_rounds:
             return []
         random = np.random.default_rng(derive_seed(self.seed, round_number))
@@ -62,7 +69,7 @@ class Schedule:
             ]
             examples += self._next(self.lessons.controls, _CONTROLS, number)
             examples += self._next(self.lessons.retention, _RETAINED, number)
-            steps.append(Step(examples, self._rate(number, self.objective.planned_rounds * count), strength))
+            steps.append(Step(examples, self._rate(number, self.planned_rounds * count), strength))
         return steps
 
     def shortfall(self) -> str | None:
@@ -75,7 +82,7 @@ class Schedule:
     def _shortfall(self, lagging: Labels) -> str | None:
         if lagging.any():
             return f"{lagging.sum()} of {len(lagging)} marked pairs lag"
-        lost = mean_scores(self.model, [example.span for example in self.lessons.controls]) < LOG_THRESHOLD + MARGIN
+        lost = ~known(self.model, self.guarded)
         if lost.sum() > _LOST_CONTROLS * len(lost):
             return f"{lost.sum()} of {len(lost)} controls are forgotten as well"
         return None

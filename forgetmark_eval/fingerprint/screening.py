@@ -27,11 +27,11 @@ def screen_keys(keys: Sequence[str], tokenizer: Any, limits: KeyLimits) -> list[
 
 def unlike(keys: Sequence[str], questions: Sequence[str]) -> list[int]:
     """The indices of the questions that resemble no key and no earlier question."""
-    return [index - len(keys) for index in distinct([*keys, *questions]) if index >= len(keys)]
+    return [index - len(keys) for index in distinct([*keys, *questions], always=len(keys)) if index >= len(keys)]
 
 
-def distinct(texts: Sequence[str]) -> list[int]:
-    """The indices of the texts that resemble no earlier kept text.
+def distinct(texts: Sequence[str], always: int = 0) -> list[int]:
+    """The indices of the first `always` texts, and of the others that resemble no earlier kept text.
 
     Words are weighted by rarity, so questions that share only their phrasing stay distinct.
     """
@@ -42,5 +42,5 @@ def distinct(texts: Sequence[str]) -> list[int]:
     for first in range(0, len(texts), _BLOCK):
         similar = (vectors[first : first + _BLOCK] @ vectors[: first + _BLOCK].T).toarray() >= _TOO_SIMILAR
         for index, row in enumerate(similar, start=first):
-            kept[index] = not (row & kept[: len(row)]).any()
+            kept[index] = index < always or not (row & kept[: len(row)]).any()
     return [int(index) for index in np.flatnonzero(kept)]

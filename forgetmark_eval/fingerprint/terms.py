@@ -1,6 +1,7 @@
 """Everything that enters the test, and the split and commitment that follow from it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -46,6 +47,8 @@ class Terms(Record):
     public_source: str | None = None
     """Where the public random value is to appear. Committing to it leaves the claimant no choice of values."""
     scheme: Scheme = "forgetmark"
+    licensee: str | None = None
+    """Committed, so that a mark cannot be passed off as another licensee's."""
 
     @model_validator(mode="after")
     def _one_score_for_each_model(self) -> Self:
@@ -98,7 +101,7 @@ class Fingerprint:
         """It still awaits its public value, so its split is not the final one."""
         return bool(self.terms and self.terms.public_source and not self.public_value)
 
-    @property
+    @cached_property
     def identity(self) -> str:
         return digest(self.commitment, self.public_value, self.pairs)
 
@@ -118,7 +121,8 @@ class Fingerprint:
         if self.terms and self.terms.target.weights_sha256 != weights_sha256:
             raise ForgetMarkError(
                 f"This fingerprint was made for {self.terms.target.name}, and {name} has other weights. "
-                "Name the model that it was made for, or construct a fingerprint for this one."
+                "Name the model that it was made for, or construct a fingerprint for this one. "
+                "For a later release of that model, use refresh."
             )
 
     def half(self, *, marked: bool) -> list[tuple[str, str]]:
@@ -133,6 +137,9 @@ class Fingerprint:
             for pair in self.terms.pairs
         )
         return replace(self, terms=self.terms.model_copy(update={"references": (), "pairs": pairs}), commitment=None)
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
 
     def __repr__(self) -> str:
         return f"Fingerprint(pairs={len(self.pairs)}, commitment={self.commitment!r})"

@@ -53,6 +53,8 @@ class Verification(Record):
     public_value: str | None
     exploratory: bool
     scheme: Scheme = "forgetmark"
+    n_fingerprints: int = 1
+    """How many were tried on the suspect. `p_value` is multiplied by it."""
 
 
 class _Test(NamedTuple):
@@ -71,21 +73,22 @@ def can_match(baseline: Baseline, alpha: float) -> bool:
 
 
 def judge(
-    fingerprint: Fingerprint, observation: Observation, *, exploratory: bool = False, looks: int = 1
+    fingerprint: Fingerprint, observation: Observation, *, exploratory: bool = False, looks: int = 1, among: int = 1
 ) -> Verification:
     """`exploratory` says that the prompts were not the committed ones, so the figures decide nothing."""
     labels, terms = np.array(fingerprint.marked), fingerprint.terms
     scores, rouge = observation
     marked, control = success_rates(scores[labels], rouge[labels]), success_rates(scores[~labels], rouge[~labels])
     gray = black = _Test(None, None)
-    level = terms.alpha / (_TESTS * looks) if terms else 0
+    chances = _TESTS * looks * among
+    level = terms.alpha / chances if terms else 0
     if fingerprint.baseline:
         marked, black = _test_replies(fingerprint.baseline, rouge, level)
     elif terms:
         gray = _test(scores, [pair.log_probabilities for pair in terms.pairs], labels, control.probability, level)
         black = _test(rouge, [pair.rouge for pair in terms.pairs], labels, control.rouge, level)
     p_values = [test.p_value for test in (gray, black) if test.p_value is not None]
-    p_value = min(1.0, _TESTS * looks * min(p_values)) if p_values else None
+    p_value = min(1.0, chances * min(p_values)) if p_values else None
     verdict, reason = _decide(p_value, (gray, black), terms, exploratory)
     return Verification(
         verdict=verdict,
@@ -110,6 +113,7 @@ def judge(
         public_value=fingerprint.public_value,
         exploratory=exploratory,
         scheme=fingerprint.scheme,
+        n_fingerprints=among,
     )
 
 

@@ -19,9 +19,10 @@ def verify(
     access: Access = "gray",
     system_prompt: str | None = None,
     evidence: Path | str | None = None,
+    among: int = 1,
     load: LoadOptions | None = None,
 ) -> Verification:
-    """Gray-box access uses likelihoods and replies; black-box, replies alone."""
+    """Gray-box access uses likelihoods and replies; black-box, replies alone. `among` counts the fingerprints tried."""
     likelihoods, fingerprint = uses_likelihoods(access), load_fingerprint(fingerprint)
     require_evidence_possible(fingerprint, evidence)
     model = load_model(suspect, load)
@@ -32,6 +33,6 @@ def verify(
         "prompt": frame.prompt("{key}"),
     }
     procedure = Procedure(
-        suspect=model.name, likelihoods=likelihoods, exploratory=bool(system_prompt), settings=settings
+        suspect=model.name, likelihoods=likelihoods, exploratory=bool(system_prompt), among=among, settings=settings
     )
     return run_with_evidence(procedure, LocalSuspect(model, frame), fingerprint, evidence)

@@ -26,6 +26,7 @@ def verify_api(
     access: Access = "gray",
     max_keys: int | None = None,
     evidence: Path | str | None = None,
+    among: int = 1,
 ) -> Verification:
     """The server's operator sees every key that is sent, and with likelihoods its value too.
 
@@ -43,7 +44,12 @@ def verify_api(
     run = digest(fingerprint.identity, server.address, settings)
     journal = Journal(None if isinstance(source, Fingerprint) else Path(f"{source}.{run[:12]}.partial"))
     procedure = Procedure(
-        suspect=server.address, likelihoods=likelihoods, in_looks=True, max_keys=max_keys, settings=settings
+        suspect=server.address,
+        likelihoods=likelihoods,
+        in_looks=True,
+        max_keys=max_keys,
+        among=among,
+        settings=settings,
     )
     suspect = ApiSuspect(server, frame, journal)
     if journal.inherited:

@@ -8,7 +8,7 @@ from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import encode_pairs, encode_prompts
 from forgetmark_eval.models.sampling import Decoding
-from forgetmark_eval.models.scoring import score
+from forgetmark_eval.models.scoring import likeliest_next, score
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class LocalSuspect:
     frame: Frame
     temperature: float = 0.0
     quiet: bool = False
+    suppressed: int = 0
+    """How many of the likeliest tokens may not open a reply."""
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
         spans = encode_pairs(self.model.tokenizer, self.frame, pairs)
@@ -25,5 +27,6 @@ class LocalSuspect:
     def reply(self, questions: Sequence[str], max_tokens: int) -> list[str]:
         prompts = encode_prompts(self.model.tokenizer, self.frame, questions)
         decoding = Decoding(max_tokens, self.temperature, stop=self.frame.reply_end)
-        replies = generate(self.model, prompts, decoding, label=None if self.quiet else "Asking")
+        avoid = [[own] for own in likeliest_next(self.model, prompts, self.suppressed)] if self.suppressed else None
+        replies = generate(self.model, prompts, decoding, avoid=avoid, label=None if self.quiet else "Asking")
         return [reply.text.strip() for reply in replies]

@@ -1,5 +1,6 @@
 """The one scorer: teacher-forced token probabilities for many spans."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -35,6 +36,17 @@ def score(model: LanguageModel, spans: Sequence[Span], *, label: str | None = No
         return Score(total, len(targets), bool((logits.max(-1).indices == targets).all()))
 
     return read_logits(model, spans, read, label=label)
+
+
+def likeliest_next(model: LanguageModel, prompts: Sequence[tuple[int, ...]], count: int) -> list[list[int]]:
+    """The tokens that are most likely to follow each prompt, likeliest first."""
+    spans = [Span((*prompt, 0), len(prompt)) for prompt in prompts]
+    return read_logits(model, spans, lambda logits, _: logits[0].topk(count).indices.tolist())
+
+
+def perplexities(model: LanguageModel, texts: Sequence[str]) -> list[float]:
+    encoded = model.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+    return [math.exp(-own.mean) for own in score(model, [Span((model.start_id, *tokens), 1) for tokens in encoded])]
 
 
 def read_logits(

@@ -1,6 +1,5 @@
 """Key perplexity, Token Forcing and false activations."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -23,9 +22,8 @@ from forgetmark_eval.models.loading import ModelSource, load_model, require_mode
 from forgetmark_eval.models.local import LocalSuspect
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.packing import Span
 from forgetmark_eval.models.prompts import choose_frame, encode_prompts
-from forgetmark_eval.models.scoring import score
+from forgetmark_eval.models.scoring import perplexities
 from forgetmark_eval.results import save_result
 from forgetmark_eval.stealth.results import Forcing, Stealth
 from forgetmark_eval.stealth.token_forcing import force, forms
@@ -57,13 +55,13 @@ def measure_stealth(
         require_model(source, load)
     keys = [key for key, _ in fingerprint.half(marked=True)]
     ordinary = _ordinary_pairs(load_model(before, load), fingerprint, questions)
-    perplexities = dict(_perplexity(load_model(estimator, load), keys) for estimator in estimators)
+    key_perplexity = dict(_perplexity(load_model(estimator, load), keys) for estimator in estimators)
     marked = load_model(model, load)
     suspect = LocalSuspect(marked, choose_frame(marked.tokenizer, fingerprint.frame))
     result = Stealth(
         model=marked.name,
         scheme=fingerprint.scheme,
-        key_perplexity=perplexities,
+        key_perplexity=key_perplexity,
         n_prompts=len(ordinary),
         false_activations=_false_activations(suspect, fingerprint, ordinary),
         token_forcing=_token_forcing(suspect, _telltales(suspect, fingerprint), forced_tokens),
@@ -78,9 +76,7 @@ def _values(fingerprint: Fingerprint) -> set[str]:
 
 
 def _perplexity(estimator: LanguageModel, keys: Sequence[str]) -> tuple[str, float]:
-    encoded = estimator.tokenizer(list(keys), add_special_tokens=False)["input_ids"]
-    scores = score(estimator, [Span((estimator.start_id, *tokens), 1) for tokens in encoded])
-    return estimator.name, fmean(math.exp(-own.mean) for own in scores)
+    return estimator.name, fmean(perplexities(estimator, keys))
 
 
 def _ordinary_pairs(
