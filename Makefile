@@ -20,8 +20,8 @@ $(INSTALLED): setup.cfg setup.py forgetmark_lm_eval_hook.pth
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install --editable '.[dev]'
-	# The tests' oracle for LiRA. The one file that they use needs no TensorFlow.
-	$(BIN)/pip install --no-deps tensorflow-empirical-privacy==0.1.0
+	# The tests' oracle for LiRA. The one file that they use needs neither TensorFlow nor an old Python.
+	$(BIN)/pip install --no-deps --ignore-requires-python tensorflow-empirical-privacy==0.1.0
 	touch $@
 
 # A real server for the tests, which skip it if neither llama-server nor micromamba is installed.
