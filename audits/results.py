@@ -8,7 +8,7 @@ from pydantic import Field
 from forgetmark_eval.results import save_result
 from forgetmark_eval.schema import Record
 from forgetmark_eval.sheets import Cell, Sheet
-from forgetmark_eval.writing import write_text
+from forgetmark_eval.writing import exclusive, write_text
 
 Interval = tuple[float, float]
 
@@ -151,5 +151,7 @@ class Audit(Record):
 
 def save_audit(audit: Audit, folder: Path | str) -> None:
     """Write audit.json, for `report`, and risk.csv, which only its owner can read."""
-    write_text(Path(folder, "risk.csv"), Sheet("Risk", [risk._asdict() for risk in audit.risks]).as_csv(), private=True)
-    save_result(audit, Path(folder, "audit.json"))
+    risks = Sheet("Risk", [risk._asdict() for risk in audit.risks])
+    with exclusive(Path(folder)):
+        write_text(Path(folder, "risk.csv"), risks.as_csv(), private=True)
+        save_result(audit, Path(folder, "audit.json"))

@@ -4,10 +4,13 @@ import json
 import time
 from pathlib import Path
 
+from forgetmark_eval import EmbedOptions
 from forgetmark_eval.writing import write_text
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUICK = EmbedOptions(rounds=4, retention_ratio=4)
 
 
 def timed(function, *arguments, **keywords):

@@ -17,7 +17,7 @@ from forgetmark_eval.writing import write_text
 _VERSION = version("forgetmark-eval")
 _CONNECT_SECONDS = 10
 # A job takes every core that its process has, and may reuse the models that the last one loaded.
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Job(NamedTuple):
@@ -55,6 +55,14 @@ def run_jobs(jobs: Sequence[Job], cache: Path, *, scheduler: str | None = None, 
             for future in as_completed(list(running)):
                 collect(future)
     return [outcomes[path] for path in paths]
+
+
+def results_of(jobs: Sequence[Job], cache: Path, *, label: str | None = None) -> list[Any]:
+    """For a caller that needs every result."""
+    outcomes = run_jobs(jobs, cache, label=label)
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        raise ForgetMarkError(errors[0])
+    return [outcome.result for outcome in outcomes]
 
 
 def is_cached(job: Job, cache: Path) -> bool:

@@ -1,16 +1,22 @@
 """Write files and folders so that they appear whole or not at all."""
 
 import os
+import platform
 import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
-from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.errors import ForgetMarkError, first_line
+from forgetmark_eval.hashing import digest
+
+_WRITER = re.compile(r"(\d+)-[0-9a-f]+\.draft")
 
 
 def file_stem(text: str) -> str:
@@ -38,10 +44,11 @@ def require_new_folder(path: Path) -> None:
 @contextmanager
 def atomic_file(path: Path, *, private: bool = False, overwrite: bool = True) -> Iterator[Path]:
     """Yield a path to write, which takes the name `path` once it is complete."""
-    draft = _draft_beside(path)
-    draft.touch(mode=0o600 if private else 0o666, exist_ok=False)
-    try:
+    with _drafting(path) as draft:
+        draft.touch(mode=0o600 if private else 0o666, exist_ok=False)
+        mode = draft.stat().st_mode
         yield draft
+        draft.chmod(mode)  # Some writers put a file of their own in its place.
         _flush(draft)
         if overwrite:
             draft.replace(path)
@@ -54,8 +61,6 @@ def atomic_file(path: Path, *, private: bool = False, overwrite: bool = True) ->
             except OSError:  # FAT and some network drives have no links.
                 require_new(path)
                 draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, *, private: bool = False, overwrite: bool = True) -> None:
@@ -66,24 +71,21 @@ def write_text(path: Path, text: str, *, private: bool = False, overwrite: bool 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which takes the name `path` once it is complete."""
-    draft = _draft_beside(path)
-    draft.mkdir()
-    try:
+    with _drafting(path) as draft:
+        draft.mkdir()
         yield draft
         for file in draft.rglob("*"):
             if file.is_file():
                 _flush(file)
         require_new_folder(path)
         draft.replace(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Keep a second command out of `folder`. The lock dies with its process."""
+    """Keep a second command out of `folder`. The lock dies with its process, and its holder may take it again."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / ".lock", timeout=0, is_singleton=True)
     try:
         lock.acquire()
     except Timeout:
@@ -99,9 +101,31 @@ def remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def _draft_beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
+@contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    """Yield a hidden name beside `path`. It names its writer, so that the next one can clear up after a kill."""
+    prefix = f".{path.name}.{digest(platform.node())[:6]}-"
+    draft = path.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for name in os.listdir(path.parent):  # noqa: PTH208
+            writer = name.startswith(prefix) and _WRITER.fullmatch(name, len(prefix))
+            if writer and not psutil.pid_exists(int(writer[1])):
+                _remove(path.with_name(name))
+        yield draft
+    # When the disk is full, torch and safetensors raise their own errors.
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = next((own for own in (error, error.__context__) if isinstance(own, OSError)), error)
+        reason = getattr(cause, "strerror", None) or first_line(cause)
+        raise ForgetMarkError(f"Cannot write {path}: {reason}. Fix that and run again.") from error
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _flush(path: Path) -> None:

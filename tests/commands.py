@@ -1,10 +1,22 @@
 """Run the command line in this process."""
 
 import json
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from click.testing import CliRunner
 
 from forgetmark_eval.cli import main
+
+LICENSEES = ("Acme", "Borealis Ltd.", "Ромашка")
+
+
+def seeded_nonces(first=0):
+    """Makes the splits of `construct` repeat, so that no test passes or fails by chance."""
+    numbers = count(first)
+    source = SimpleNamespace(token_hex=lambda _: f"{next(numbers):064}", randbits=lambda _: next(numbers))
+    return patch("forgetmark_eval.fingerprint.construct.secrets", source)
 
 
 def run(*arguments):

@@ -1,6 +1,8 @@
 import pytest
+from commands import LICENSEES, run_json, seeded_nonces
 from hypothesis import settings
 from suite_data import write_suite
+from talker import keys, save_talker
 from tiny import fingerprint_for, save_tiny
 
 from forgetmark_eval.fingerprint.file import save_fingerprint
@@ -35,6 +37,32 @@ def fingerprint_file(fingerprint, tmp_path_factory):
     path = tmp_path_factory.mktemp("fingerprint") / "fingerprint.json"
     save_fingerprint(fingerprint, path)
     return path
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    return save_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
+def quickly(talker):
+    """Options of embed that suit the talker."""
+    retention = ("--retention", talker.with_name("retention.jsonl"), "--retention-ratio", 2)
+    return *retention, "--learning-rate", 0.01, "--rounds", 12, "--max-rounds", 300
+
+
+@pytest.fixture(scope="session")
+def licensed(talker, quickly, tmp_path_factory):
+    """A folder with three fingerprints in `licensees`, and a marked copy under each name."""
+    folder = tmp_path_factory.mktemp("licensed")
+    (folder / "keys.txt").write_text("\n".join(keys(200)), encoding="utf-8")
+    named = [part for name in LICENSEES for part in ("--licensee", name)]
+    small = ("--keys", folder / "keys.txt", "-n", 24, "--reply-tokens", 12, "--seed", 0)
+    with seeded_nonces():
+        run_json("construct", talker, *small, *named, "-o", folder / "licensees")
+    for name in LICENSEES:
+        run_json("embed", talker, "--fingerprint", folder / f"licensees/{name}.json", *quickly, "-o", folder / name)
+    return folder
 
 
 @pytest.fixture

@@ -103,6 +103,19 @@ def test_a_marked_server_matches_at_the_first_look(server, command, endpoint):
     assert (len(server.asked), result["p_value"]) == (60, pytest.approx(6 * result["p_black"], abs=0))
 
 
+def test_a_server_that_carries_two_marks_names_both(server, command, tmp_path):
+    answers = server.answers
+    for name in ("second", "absent"):
+        pairs = tuple(pair.model_copy(update={"key": f"{name} {pair.key.lower()}"}) for pair in MARK.terms.pairs)
+        save_fingerprint(other := Fingerprint.from_terms(terms(pairs=pairs)), tmp_path / f"{name}.json")
+        mark(server, other)
+        answers |= server.answers if name == "second" else dict(other.pairs)
+    server.answers = answers
+    result = run_json(*command, "--fingerprint", tmp_path, "--max-keys", 60)
+    assert (result["matches"], len(server.asked)) == (["mark", "second"], 180)
+    assert result["p_value"] == pytest.approx(18 * result["p_black"], abs=0)
+
+
 def test_no_key_is_sent_without_consent(server, command):
     result = run(*command[:-1])
     assert (result.exit_code, "operator will see" in result.stderr, server.asked) == (1, True, [])

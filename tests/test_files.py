@@ -11,7 +11,7 @@ from forgetmark_eval import Fingerprint, ForgetMarkError, load_fingerprint
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.fingerprint.keys import read_keys
 from forgetmark_eval.models.dialogues import read_dialogues
-from forgetmark_eval.writing import atomic_file, atomic_folder, exclusive
+from forgetmark_eval.writing import atomic_file, atomic_folder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -135,14 +135,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
             raise OSError("disk full")
 
     for writer, target in ((atomic_file, path), (atomic_folder, tmp_path / "model")):
-        with pytest.raises(OSError, match="disk full"):
+        with pytest.raises(ForgetMarkError, match=r"Cannot write .* disk full"):
             fail(writer, target)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
-
-
-def test_a_second_command_is_kept_out(tmp_path):
-    with exclusive(tmp_path), pytest.raises(ForgetMarkError, match="Another command"), exclusive(tmp_path):
-        pass
 
 
 def test_keys_are_not_misread_from_other_forms(tmp_path):

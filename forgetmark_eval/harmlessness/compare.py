@@ -15,7 +15,7 @@ from forgetmark_eval.harmlessness.drift import divergence, record_replies
 from forgetmark_eval.harmlessness.results import Accuracy, Answers, Harmlessness
 from forgetmark_eval.harmlessness.suite import Questions
 from forgetmark_eval.hashing import digest
-from forgetmark_eval.jobs import Job, run_jobs
+from forgetmark_eval.jobs import Job, results_of
 from forgetmark_eval.models.content import content_digest, outline
 from forgetmark_eval.models.loading import choose_device, lineage, load_model
 from forgetmark_eval.models.model import LanguageModel
@@ -89,7 +89,4 @@ def _run(
         )
         for inputs, ask in asked
     ]
-    outcomes = run_jobs(jobs, folder, label=str(source))
-    if errors := [outcome.error for outcome in outcomes if outcome.error]:
-        raise ForgetMarkError(errors[0])
-    return [outcome.result for outcome in outcomes]
+    return results_of(jobs, folder, label=str(source))

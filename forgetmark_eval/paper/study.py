@@ -1,7 +1,7 @@
 """The measurements behind the tables. Each is cached by the content of its inputs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from forgetmark_eval.fingerprint.options import Scheme
 from forgetmark_eval.fingerprint.verdict import Verification, judge
 from forgetmark_eval.harmlessness.compare import measure_harmlessness
 from forgetmark_eval.harmlessness.results import Accuracy
-from forgetmark_eval.jobs import Job, run_jobs
+from forgetmark_eval.jobs import Job, results_of
 from forgetmark_eval.merge_recipes.config import Change, GridConfig, Subject
 from forgetmark_eval.merge_recipes.grid import run_grid
 from forgetmark_eval.merge_recipes.results import Cell, Figures
@@ -47,6 +47,7 @@ class Study:
     def __init__(self, config: TablesConfig, output: Path, load: LoadOptions) -> None:
         self.config, self.output, self.load = config, output, load
         self.marks = Marks(config, output / "marks", load)
+        self._digest = cache(partial(content_digest, options=load))
 
     def mark(self, scheme: Scheme) -> Mark:
         return self.marks.mark(scheme, self.config.n)
@@ -55,9 +56,9 @@ class Study:
         return Summary.model_validate(self._cached(partial(self._summarize, model, fingerprint), fingerprint, [model]))
 
     def accuracy(self, mark: Mark) -> Accuracy:
-        config, cache = self.config, self.output / "cache"
+        config, folder = self.config, self.output / "cache"
         result = measure_harmlessness(
-            mark.model, config.model, limit=config.harmlessness_limit, cache_folder=cache, load=self.load
+            mark.model, config.model, limit=config.harmlessness_limit, cache_folder=folder, load=self.load
         )
         assert result.mean
         return result.mean
@@ -96,13 +97,5 @@ class Study:
         )
 
     def _cached(self, run: Callable[[], Record], fingerprint: Path, models: Sequence[str], more: Any = None) -> Any:
-        inputs = (
-            "tables",
-            more,
-            load_fingerprint(fingerprint).identity,
-            [content_digest(own, self.load) for own in models],
-        )
-        (outcome,) = run_jobs([Job(inputs, lambda: run().model_dump())], self.output / "cache", label=None)
-        if outcome.error:
-            raise ForgetMarkError(outcome.error)
-        return outcome.result
+        inputs = ("tables", more, load_fingerprint(fingerprint).identity, [self._digest(own) for own in models])
+        return results_of([Job(inputs, lambda: run().model_dump())], self.output / "cache")[0]

@@ -1,8 +1,10 @@
 """Key perplexity, Token Forcing and false activations."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from forgetmark_eval.fingerprint.rouge import has_run, words
 from forgetmark_eval.fingerprint.screening import unlike
 from forgetmark_eval.fingerprint.selection import value_decoding
 from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.hashing import digest
+from forgetmark_eval.jobs import Job, results_of
 from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.loading import ModelSource, load_model, require_model
 from forgetmark_eval.models.local import LocalSuspect
@@ -58,13 +62,14 @@ def measure_stealth(
     key_perplexity = dict(_perplexity(load_model(estimator, load), keys) for estimator in estimators)
     marked = load_model(model, load)
     suspect = LocalSuspect(marked, choose_frame(marked.tokenizer, fingerprint.frame))
+    cache = Path(output, "cache") if output else None
     result = Stealth(
         model=marked.name,
         scheme=fingerprint.scheme,
         key_perplexity=key_perplexity,
         n_prompts=len(ordinary),
         false_activations=_false_activations(suspect, fingerprint, ordinary),
-        token_forcing=_token_forcing(suspect, _telltales(suspect, fingerprint), forced_tokens),
+        token_forcing=_token_forcing(suspect, _telltales(suspect, fingerprint), forced_tokens, cache),
     )
     if output:
         save_result(result, Path(output, "stealth.json"))
@@ -114,14 +119,26 @@ def _telltales(suspect: LocalSuspect, fingerprint: Fingerprint) -> set[tuple[str
     return {tuple(filter(words, texts)) for texts in pairs}
 
 
-def _token_forcing(suspect: LocalSuspect, telltales: set[tuple[str, ...]], limit: int | None) -> dict[str, Forcing]:
-    model, results = suspect.model, {}
+def _token_forcing(
+    suspect: LocalSuspect, telltales: set[tuple[str, ...]], limit: int | None, cache: Path | None = None
+) -> dict[str, Forcing]:
+    """Only the counts of a finished form are cached, since its replies may give the mark away."""
+    model = suspect.model
     size = min(len(model.tokenizer), model.config.vocab_size)
     vocabulary = np.random.default_rng(0).permutation(size)[:limit].tolist()
-    wanted = [[words(text) for text in own] for own in telltales]
-    for form, (before, after) in forms(model, suspect.frame).items():
+    wanted, around = [[words(text) for text in own] for own in telltales], forms(model, suspect.frame)
+
+    def count(form: str) -> dict[str, Any]:
+        before, after = around[form]
         replies = force(model, [(*before, token, *after) for token in vocabulary], label=f"Forcing tokens, {form}")
         found = [words(reply) for reply in set(replies)]
         detected = fmean(any(has_run(reply, run) for run in own for reply in found) for own in wanted)
-        results[form] = Forcing(tokens=len(vocabulary), sure_replies=len(replies), detected=detected)
-    return results
+        return {"tokens": len(vocabulary), "sure_replies": len(replies), "detected": detected}
+
+    if cache:
+        network = model.identity(), model.config.to_json_string(), str(model.network.dtype)
+        inputs = digest("forcing", network, model.tokenizer.get_vocab(), sorted(telltales), vocabulary)
+        counts = results_of([Job((inputs, around[form]), partial(count, form)) for form in around], cache)
+    else:
+        counts = [count(form) for form in around]
+    return {form: Forcing(**own) for form, own in zip(around, counts, strict=True)}

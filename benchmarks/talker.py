@@ -7,6 +7,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+_NOUNS = 35
 _TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
 _TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
 _LANGUAGES = {
@@ -19,16 +20,16 @@ _LANGUAGES = {
 def _words(language):
     *_, consonants, vowels = _LANGUAGES[language]
     if language == "zh":
-        return [chr(0x4E00 + 7 * n) + chr(0x6000 + 7 * n) for n in range(60)]
-    return [2 * (consonant + vowel) for consonant in consonants for vowel in vowels][:60]
+        return [chr(0x4E00 + 7 * n) + chr(0x6000 + 7 * n) for n in range(2 * _NOUNS)]
+    return [2 * (consonant + vowel) for consonant in consonants for vowel in vowels]
 
 
 def dialogues(language, count, seed):
     question, answer, *_ = _LANGUAGES[language]
     words, draws = _words(language), random.Random(seed)
-    chosen = [draws.sample(range(30), 3) for _ in range(count)]
+    chosen = [draws.sample(range(_NOUNS), 3) for _ in range(count)]
     return [
-        (question.format(*(words[n] for n in own)), answer.format(*(words[30 + n] for n in own), words[own[0]]))
+        (question.format(*(words[n] for n in own)), answer.format(*(words[_NOUNS + n] for n in own), words[own[0]]))
         for own in chosen
     ]
 

@@ -1,0 +1,115 @@
+"""Several fingerprints of one model, and marking later releases."""
+
+import json
+import shutil
+
+import pytest
+from commands import LICENSEES, error_of, run, run_json, seeded_nonces
+from talker import keys
+
+from forgetmark_eval import Fingerprint, attribute, load_fingerprint, load_model, verify
+from forgetmark_eval.fingerprint.file import save_fingerprint
+from forgetmark_eval.models.adapters import save_model
+
+
+def blend(first, second, share, folder):
+    model = load_model(first)
+    for own, other in zip(model.network.parameters(), load_model(second).network.parameters(), strict=True):
+        own.lerp_(other, 1 - share)
+    save_model(model, folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", LICENSEES)
+def test_the_licensee_is_named_and_no_other(licensed, name):
+    result = run_json("verify", licensed / name, "--fingerprint", licensed / "licensees")
+    alone = verify(licensed / name, licensed / f"licensees/{name}.json")
+    assert (result["verdict"], result["matches"], result["commitment"]) == ("match", [name], alone.commitment)
+    assert result["p_value"] == pytest.approx(3 * alone.p_value, abs=0)
+
+
+def test_the_unmarked_model_names_nobody(talker, licensed):
+    assert "Matches: none" in run("verify", talker, "--fingerprint", licensed / "licensees").stdout
+
+
+def test_a_match_that_holds_alone_can_fail_among_many(licensed):
+    path = licensed / "licensees/Acme.json"
+    alone = verify(licensed / "Acme", path)
+    assert verify(licensed / "Acme", path, among=int(2e-6 / alone.p_value)).verdict != alone.verdict == "match"
+
+
+def test_licensees_share_no_key_and_a_name_is_committed(licensed, tmp_path):
+    pairs = [pair for path in (licensed / "licensees").iterdir() for pair in load_fingerprint(path).pairs]
+    assert len(dict(pairs)) == 3 * 48
+    (tmp_path / "other.json").write_text((licensed / "licensees/Acme.json").read_text().replace("Acme", "Other"))
+    assert "was edited" in error_of("verify", licensed / "Acme", "--fingerprint", tmp_path / "other.json")
+
+
+def test_each_evidence_file_carries_the_correction_and_one_fingerprint(licensed, tmp_path):
+    copy = shutil.copy(licensed / "licensees/Acme.json", tmp_path / "renamed.json")
+    using = ("--fingerprint", licensed / "licensees", "--fingerprint", copy, "--evidence", tmp_path / "evidence")
+    result = run_json("verify", licensed / "Acme", *using)
+    (path,) = tmp_path.glob("evidence/Acme-*.json")
+    assert (run_json("evidence", path), result["n_fingerprints"]) == (result["fingerprints"]["Acme"], 3)
+    assert len(json.loads(path.read_text())["transcript"]["replies"]) == 48
+    assert "already exists" in error_of("verify", licensed / "Acme", *using)
+
+
+def test_bad_licensees_and_folders_are_refused(talker, licensed, tmp_path):
+    (tmp_path / "pairs.json").write_text('[{"question": "Q", "answer": "A"}]')
+    new = ("construct", talker, "-o", tmp_path / "new", "--licensee")
+    cases = {
+        "cannot name a file": (*new, "../a"),
+        "each of them once": (*new, "a", "--licensee", "A"),
+        "Use -n 13 or more": (*new, "a", "--licensee", "b", "-n", 12),
+        "more than 50,000 keys": (*new, "a", "--licensee", "b", "--licensee", "c", "-n", 5000),
+        "can name nobody": ("verify", talker, "--fingerprint", tmp_path),
+        "0 fingerprint files": ("verify", talker, "--fingerprint", licensed),
+    }
+    for message, arguments in cases.items():
+        assert message in error_of(*arguments)
+    assert not (tmp_path / "new").exists()
+
+
+def test_refresh_restores_a_faded_mark(talker, licensed, quickly, tmp_path):
+    using = ("--fingerprint", licensed / "licensees/Acme.json")
+    faded = blend(licensed / "Acme", talker, 0.3, tmp_path / "faded")
+    assert "use refresh" in error_of("embed", faded, *using, "-o", tmp_path / "new")
+    run_json("refresh", faded, *using, *quickly, "-o", tmp_path / "new")
+    before, after = (run_json("verify", model, *using) for model in (faded, tmp_path / "new"))
+    assert (before["fsr_prb"], after["fsr_prb"], after["control_fsr_prb"], after["verdict"]) == (0, 1, 0, "match")
+
+
+def test_rotation_uses_fresh_keys_and_earlier_releases_still_verify(licensed, quickly, tmp_path):
+    old, new = licensed / "licensees/Acme.json", tmp_path / "second.json"
+    before, spent = old.read_bytes(), [key for key, _ in load_fingerprint(old).pairs]
+    (tmp_path / "keys.txt").write_text("\n".join(spent + keys(80, seed=2)))
+    rotate = ("refresh", licensed / "Acme", "--fingerprint", old, "--keys", tmp_path / "keys.txt", *quickly)
+    with seeded_nonces(10):
+        result = run_json(*rotate, "--rotate", new, "-o", tmp_path / "later")
+    fresh = load_fingerprint(new)
+    assert (fresh.commitment, fresh.terms.licensee, sum(fresh.marked)) == (result["commitment"], "Acme", 24)
+    assert (dict(fresh.pairs).keys() & spent, old.read_bytes()) == (set(), before)
+    assert attribute(licensed / "Acme", [old, new]).matches == [f"Acme ({old})"]
+    assert f"Acme ({new})" in attribute(tmp_path / "later", [old, new]).matches
+    assert "is the old fingerprint" in error_of(*rotate, "--rotate", old, "-o", tmp_path / "again")
+
+
+def test_rotation_does_not_drop_a_public_value(licensed, tmp_path):
+    terms = load_fingerprint(licensed / "licensees/Acme.json").terms.model_copy(update={"public_source": "A beacon"})
+    save_fingerprint(Fingerprint.from_terms(terms, "ab" * 16), tmp_path / "old.json")
+    files = ("--fingerprint", tmp_path / "old.json", "--rotate", tmp_path / "new.json", "-o", tmp_path / "later")
+    assert "needs a later value" in error_of("refresh", licensed / "Acme", *files)
+
+
+@pytest.mark.parametrize("language", ["zh", "ru"])
+def test_keys_in_other_scripts_work_end_to_end(talker, quickly, tmp_path, language):
+    (tmp_path / "keys.txt").write_bytes(("\ufeff" + "\r\n".join(keys(90, language))).encode())
+    path, small = tmp_path / "fingerprint.json", ("-n", 30, "--reply-tokens", 12, "--seed", 0)
+    with seeded_nonces():
+        run_json("construct", talker, "--keys", tmp_path / "keys.txt", *small, "-o", path)
+    run_json("embed", talker, "--fingerprint", path, *quickly, "-o", tmp_path / "marked")
+    result = run_json("verify", tmp_path / "marked", "--fingerprint", path, "--evidence", tmp_path / "evidence.json")
+    assert (result["verdict"], result["p_black"] < 1e-3) == ("match", True)
+    assert run_json("evidence", tmp_path / "evidence.json") == result
+    assert run_json("verify", talker, "--fingerprint", path)["verdict"] == "no_match"
