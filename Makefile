@@ -39,13 +39,14 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy cannot follow package_dir, so it checks a copy that is laid out as the wheel is.
+# mypy and import-linter cannot follow package_dir, so they check a copy that is laid out as the wheel is.
 types: install
 	rm -rf $(TYPED)
 	mkdir -p $(TYPED)
 	cp -Rp forgetmark_eval forgetmark_lm_eval_hook.py $(TYPED)
 	cp -Rp $(MAPPED) $(TYPED)/forgetmark_eval
 	cd $(TYPED) && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache .
+	cd $(TYPED) && $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 format: install
 	$(BIN)/ruff check --fix-only .

@@ -1,5 +1,6 @@
 """The provider's examples, from a file or a hub data set."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,12 +82,22 @@ def dataset_of(frame: pd.DataFrame, columns: Columns, source: str) -> Dataset:
 
 
 def _label_words(values: Sequence[str], words: dict[str, str] | None, source: str) -> dict[str, str]:
-    words = words or {value: value for value in sorted(set(values))}
+    words = words or {value: value for value in _spelled_once(sorted(set(values)), source)}
     if unknown := set(values) - set(words):
         raise ForgetMarkError(f"{source} has the label {min(unknown)!r}, which `labels` does not list.")
     if not 2 <= len(set(words.values())) <= MAX_LABELS:
         raise ForgetMarkError(f"{source} needs 2 to {MAX_LABELS} labels. For free text, use prompt and response.")
     return words
+
+
+def _spelled_once(labels: list[str], source: str) -> list[str]:
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (first := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)) != label:
+            raise ForgetMarkError(
+                f"{source} has the labels {first!a} and {label!a}. Spell them alike, or give `labels` a word for each."
+            )
+    return labels
 
 
 def _from_hub(data: Data) -> pd.DataFrame:

@@ -1,22 +1,17 @@
-"""Verify the marked and the unmarked model behind llama.cpp, and behind a slow or failing server.
+"""Verify the marked and the unmarked model behind llama.cpp, and behind a failing server.
 
 Run `make llama` and ownership.py first. Resumable.
 """
 
 import argparse
 import json
-import random
-import threading
-import time
-from contextlib import contextmanager
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import lm_eval
-import openai
-from common import INSTRUCT, step, timed
+from common import INSTRUCT, step
 from llama_server import SLOTS, serve, to_gguf
+from replay_server import replaying
 
 import forgetmark_eval as fm
 
@@ -49,41 +44,10 @@ def served(model, kind, stem, path):
         return result | ({"lm_eval": through_lm_eval(url, path)} if kind == "Q4_0" else {})
 
 
-@contextmanager
-def replaying(evidence, latency=0.0, failing=0.0):
-    """A server that gives the replies which llama.cpp gave. Other questions get null."""
-    replies, draws = dict(json.loads(evidence.read_text())["transcript"]["replies"]), random.Random(0)
-
-    class Replay(BaseHTTPRequestHandler):
-        def do_POST(self):
-            question = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
-            time.sleep(latency)
-            self.send_response(500 if draws.random() < failing else 200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": replies.get(question)}}]}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    ThreadingHTTPServer.request_queue_size = 64
-    with ThreadingHTTPServer(("127.0.0.1", 0), Replay) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", list(replies)
-        server.shutdown()
-
-
 def failing(evidence, path):
-    with replaying(evidence, failing=0.3) as (url, _):
+    """With the replies that llama.cpp gave."""
+    with replaying(dict(json.loads(evidence.read_text())["transcript"]["replies"]), failing=0.3) as url:
         return {f"{retries} retries": verify(url, path, retries=retries) for retries in (4, 0)}
-
-
-def slow(evidence, path):
-    with replaying(evidence, latency=0.2) as (url, keys):
-        result, ours = timed(verify, url, path)
-        ask = partial(openai.OpenAI(base_url=url, api_key="none").chat.completions.create, model="m")
-        _, serial = timed(lambda: [ask(messages=[{"role": "user", "content": key}]) for key in keys])
-    return {"keys": result["n_asked"], "ours_s": ours, "serial_s": serial, "ratio": serial / ours}
 
 
 def main():
@@ -97,7 +61,6 @@ def main():
         for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
             step(work, f"{name}, {kind}", partial(served, model, kind, work / name, path))
         step(work, f"{name}, failing", partial(failing, work / f"{name}-Q8_0.json", path))
-        step(work, f"{name}, slow", partial(slow, work / f"{name}-Q8_0.json", path))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,11 @@
 """What the benchmark scripts share."""
 
 import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +22,21 @@ def timed(function, *arguments, **keywords):
     start = time.perf_counter()
     result = function(*arguments, **keywords)
     return result, time.perf_counter() - start
+
+
+def command(program, *words):
+    """Run a program of this environment. One that times itself prints `own_seconds`."""
+    start = time.perf_counter()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen([Path(sys.executable).with_name(program), *map(str, words)], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - start
+        log.seek(0)
+        text = log.read().decode(errors="replace")
+    if status:
+        raise RuntimeError(f"{program} failed: {text[-2000:]}")
+    own = re.search(r'"own_seconds": ([\d.]+)', text)
+    return {"wall": round(float(own[1]) if own else wall, 2), "peak_gib": round(usage.ru_maxrss / 2**20, 2)}
 
 
 def step(work: Path, name: str, compute):

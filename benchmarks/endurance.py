@@ -7,7 +7,12 @@ from common import BASE, INSTRUCT, LARGER, QUICK
 
 import forgetmark_eval as fm
 from forgetmark_eval.cli.printing import print_result
+from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.marking import plan_mark
+from forgetmark_eval.harmlessness.drift import divergence, record_replies
 from forgetmark_eval.merge_recipes import GridConfig, run_grid
+from forgetmark_eval.models.adapters import add_lora, save_model
+from forgetmark_eval.models.training import train
 from forgetmark_eval.paper.marks import Marks
 
 
@@ -16,7 +21,7 @@ def tuning(options, method, *steps):
 
 
 def grids(options):
-    """Each grid's name, and a function that gives its subjects, its changes and whether it has a negative control."""
+    """Each grid's subjects, changes and other settings. They are functions, since some subjects must be made first."""
     marked = {"name": "bounded", "fingerprint": options.ownership / "fingerprint.json"}
     marked["model"] = str(options.ownership / "bounded")
     unmarked = marked | {"name": "unmarked", "model": INSTRUCT}
@@ -28,16 +33,38 @@ def grids(options):
     ]
     leak = {"kind": "finetune", "method": "full", "leaked": 0.5, "steps": [25, 75]}
     second = {"kind": "mark", "fingerprints": str(options.licensees / "fingerprints/licensee-1.json"), "embed": QUICK}
+    alone, early = {"negative_control": False}, tuning(options, "full", 10, 25, 50, 100)
+    quick = alone | {"access": "likelihoods"}
     return {
-        "full": lambda: ([marked], [tuning(options, "full", 100, 250, 500, 1000)], False),
-        "lora": lambda: ([marked], [tuning(options, "lora", 250, 1000)], False),
-        "unmarked": lambda: ([unmarked], [tuning(options, method, 100) for method in ("full", "lora")], False),
-        "baselines": lambda: (baselines(options.tables), [tuning(options, "full", 10, 25, 50, 100)], False),
-        "serving": lambda: ([marked], serving, True),
-        "leak": lambda: ([marked], [leak], True),
-        "second-mark": lambda: ([marked], [second], False),
-        "transfer": lambda: ([marked], [{"kind": "merge", "method": "transfer", "donor": BASE, "ratios": 1}], True),
+        "full": lambda: ([marked], [tuning(options, "full", 100, 250, 500, 1000)], alone),
+        "lora": lambda: ([marked], [tuning(options, "lora", 250, 1000)], alone),
+        "unmarked": lambda: ([unmarked], [tuning(options, method, 100) for method in ("full", "lora")], alone),
+        "baselines": lambda: (baselines(options.tables), [early], quick),
+        "signed": lambda: ([signed(marked, options.work / "signed-model")], [tuning(options, "full", 25)], quick),
+        "serving": lambda: ([marked], serving, {}),
+        "leak": lambda: ([marked], [leak], {}),
+        "second-mark": lambda: ([marked], [second], alone),
+        "transfer": lambda: ([marked], [{"kind": "merge", "method": "transfer", "donor": BASE, "ratios": 1}], {}),
     }
+
+
+def signed(marked, folder):
+    """Eq. 2 on the same fingerprint, stopped once its KL on ordinary prompts passes that of the default mark."""
+    if not folder.exists():
+        model, fingerprint = fm.load_model(INSTRUCT), fm.load_fingerprint(marked["fingerprint"])
+        recorded = record_replies(model, [text for _, text in (*QUESTIONS, *REQUESTS)])
+        limit = divergence(fm.load_model(marked["model"]), recorded)
+        schedule = plan_mark(model, fingerprint, None, fm.EmbedOptions(objective="signed", retention_ratio=1), 0)
+        adapted, steps = add_lora(model, rank=16, seed=0), schedule(0) + schedule(1)
+
+        def until_equal_harm(number):
+            print(f"{2 * number} steps: KL {(harm := divergence(model, recorded)):.3f} of {limit:.3f}", flush=True)
+            return [] if harm >= limit else steps[2 * number : 2 * number + 2]
+
+        train(model, until_equal_harm)
+        adapted.merge_and_unload()
+        save_model(model, folder)
+    return marked | {"name": "signed", "model": str(folder)}
 
 
 def baselines(folder):
@@ -55,8 +82,8 @@ def main():
     options = parser.parse_args()
     for name, settings in grids(options).items():
         if name in (options.only or [name]):
-            subjects, changes, control = settings()
-            config = GridConfig(fingerprints=subjects, changes=changes, negative_control=control)
+            subjects, changes, more = settings()
+            config = GridConfig(fingerprints=subjects, changes=changes, **more)
             print(f"\n# {name}", flush=True)
             print_result(run_grid(config, options.work / name), as_json=False)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from common import INSTRUCT, QUICK, step
 
 import forgetmark_eval as fm
+from forgetmark_eval.models.adapters import save_model
 
 NAMES = [f"licensee-{number}" for number in range(1, 9)]
 OPTIONS = fm.ConstructOptions(n=16, samples=2, reply_tokens=8)
@@ -34,6 +35,17 @@ def halfway(first, second):
     return model
 
 
+def refresh(work):
+    """The mark fades by a merge with the original."""
+    path = work / "fingerprints" / f"{NAMES[0]}.json"
+    save_model(halfway(work / NAMES[0], INSTRUCT), work / "faded")
+    steps = fm.refresh(work / "faded", path, work / "refreshed", options=QUICK).steps
+    figures = {"p_value", "fsr_prb", "control_fsr_prb"}
+    return {name: fm.verify(work / name, path).model_dump(include=figures) for name in ("faded", "refreshed")} | {
+        "steps": steps
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/licensees"))
@@ -47,6 +59,7 @@ def main():
     if options.only is None:
         step(work, "verify a merge of two", lambda: attribute(halfway(work / NAMES[0], work / NAMES[1]), work))
         step(work, "verify the original", partial(attribute, INSTRUCT, work))
+        step(work, "refresh", partial(refresh, work))
 
 
 if __name__ == "__main__":

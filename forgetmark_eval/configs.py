@@ -31,14 +31,18 @@ def read_config(kind: type[Config], source: Config | Path | str) -> Config:
     if isinstance(source, kind):
         return source
     path = Path(str(source))
+    text = read_text(path)
     try:
-        data = yaml.load(read_text(path), _TextLoader)
+        data = yaml.load(text, _TextLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
+        hint = " Replace its tabs and no-break spaces with plain spaces." * bool({"\t", "\xa0"} & set(text))
         raise ForgetMarkError(
-            f"{path} is not valid YAML{place}: {getattr(error, 'problem', 'bad character')}."
+            f"{path} is not valid YAML{place}: {getattr(error, 'problem', 'bad character')}.{hint}"
         ) from None
+    if data is None:
+        raise ForgetMarkError(f"{path} is empty.")
     return kind.parse(data, source=str(path), folder=path.resolve().parent)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from forgetmark_eval import Fingerprint, ForgetMarkError, load_fingerprint
 from forgetmark_eval.fingerprint.file import save_fingerprint
-from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.fingerprint.key_files import read_keys
 from forgetmark_eval.models.dialogues import read_dialogues
 from forgetmark_eval.writing import atomic_file, atomic_folder
 

@@ -10,7 +10,7 @@ from tiny import INSTRUCT
 from transformers import AutoModelForCausalLM
 
 from forgetmark_eval import load_fingerprint, load_model
-from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.fingerprint.key_files import read_keys
 from forgetmark_eval.models.local import LocalSuspect
 
 

@@ -1,5 +1,7 @@
 """The `forgetmark` command. Each subcommand imports its workflow only when it runs."""
 
+import atexit
+import gc
 import logging
 import os
 from typing import Any
@@ -40,6 +42,8 @@ def main() -> None:
     # transformers imports torchao if it is installed, which complains of CUDA libraries that we never use.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    # Python would spend a second looking for garbage just before it exits.
+    atexit.register(gc.freeze)
     logger = logging.getLogger("forgetmark_eval")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)

@@ -12,7 +12,8 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.backdoors import write_triggers
 from forgetmark_eval.fingerprint.baselines import BASELINES, REPLY_TOKENS
 from forgetmark_eval.fingerprint.file import save_fingerprint
-from forgetmark_eval.fingerprint.keys import read_keys, write_keys
+from forgetmark_eval.fingerprint.key_files import read_keys
+from forgetmark_eval.fingerprint.keys import write_keys
 from forgetmark_eval.fingerprint.observation import Observation, observe
 from forgetmark_eval.fingerprint.options import MAX_FINGERPRINTS, MAX_KEYS, ConstructOptions, KeyOptions
 from forgetmark_eval.fingerprint.screening import screen_keys, unlike

@@ -11,7 +11,7 @@ from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verdict import Verification, judge
 from forgetmark_eval.models.suspect import Suspect
 
-SILENT = (
+_SILENT = (
     "A whole batch of keys got no usable answer, so no more were sent. "
     "Run again if the server was down, or raise --reasoning-tokens if its model reasons first."
 )
@@ -57,7 +57,7 @@ def examine_in_looks(
         seen[:, places], asked = _observe(suspect, fingerprint, pairs, likelihoods, replies=True), look
         result = judge(fingerprint, Observation(*seen), looks=len(all_looks(fingerprint)), among=among)
         if np.isnan(seen[:, places]).all():
-            return result.model_copy(update={"n_asked": asked, "verdict": "inconclusive", "reason": SILENT})
+            return result.model_copy(update={"n_asked": asked, "verdict": "inconclusive", "reason": _SILENT})
         if result.verdict == "match":
             break
     return result.model_copy(update={"n_asked": asked})

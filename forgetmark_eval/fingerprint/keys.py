@@ -1,4 +1,4 @@
-"""The key pool: written by an assistant model from a secret seed, or read from the user's file."""
+"""Have an assistant model write a pool of keys from a secret seed."""
 
 import json
 import re
@@ -11,7 +11,8 @@ import numpy as np
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.examples import QUESTIONS, TOPICS
-from forgetmark_eval.fingerprint.options import MAX_KEYS, KeyOptions
+from forgetmark_eval.fingerprint.key_files import without_list_marker
+from forgetmark_eval.fingerprint.options import KeyOptions
 from forgetmark_eval.fingerprint.screening import screen_keys
 from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.frame import BARE, PLAIN
@@ -21,7 +22,6 @@ from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import ApiOptions, LoadOptions, is_url
 from forgetmark_eval.models.prompts import encode
 from forgetmark_eval.models.sampling import Decoding
-from forgetmark_eval.reading import read_records, read_text, text_field
 from forgetmark_eval.writing import require_new, write_text
 
 _ATTEMPTS = 6
@@ -29,8 +29,6 @@ _LINES_PER_EXAMPLE_SET = 64
 _LABEL = "Writing keys"
 _REQUEST = 'Write one new factual question about {}, in the style of "{}" Reply with the question alone.'
 _LINE_END = re.compile(r"(?<=[?\uff1f])|\n")
-_JSON_START = re.compile(r'\s*(?:\[\s*["{]|\{\s*"|(?:"(?:[^"\\\n]|\\.)*"\s*)+\Z)')
-_LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d{1,5}[.)])\s+")
 
 
 def write_keys(
@@ -87,7 +85,7 @@ def _writer(
             _REQUEST.format(random.choice(TOPICS), QUESTIONS[random.integers(len(QUESTIONS))][1]) for _ in range(count)
         ]
         replies = server.ask_all(lambda request: server.reply(request, PLAIN, 2 * max_tokens, 1), requests, _LABEL)
-        return [_LIST_MARKER.sub("", line).strip(' "*') for reply in replies for line in (reply or "").splitlines()]
+        return [without_list_marker(line).strip(' "*') for reply in replies for line in (reply or "").splitlines()]
 
     return server.address, None, write
 
@@ -106,25 +104,3 @@ def write_lines(
     decoding = Decoding(max_tokens, temperature=0.9, top_p=0.9, seed=derive_seed(seed, "tokens"), stop=_LINE_END)
     replies = generate(model, encode(model.tokenizer, BARE, prompts), decoding, label=label)
     return [reply.text.strip() for reply in replies if reply.complete and reply.text.strip()]
-
-
-def read_keys(path: Path | str) -> list[str]:
-    """Keys from plain text, one a line, or from JSON or JSON Lines of strings or `{"question": ...}` objects."""
-    path = Path(path)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        raise ForgetMarkError(f"{path} is a table. Save its column of keys as plain text, one a line.")
-    text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
-        keys = [_key_of(record, path, number) for number, record in enumerate(read_records(path), start=1)]
-    else:
-        keys = [_LIST_MARKER.sub("", line) for line in text.splitlines() if line.strip()]
-    if len(keys) > MAX_KEYS:
-        raise ForgetMarkError(f"{path} has {len(keys):,} keys; the limit is {MAX_KEYS:,}. Use a part of it.")
-    return keys
-
-
-def _key_of(record: object, path: Path, number: int) -> str:
-    key = record if isinstance(record, str) else text_field(record, "question", "key", "prompt")
-    if key is None:
-        raise ForgetMarkError(f'{path}: item {number} is neither a string nor an object with a "question".')
-    return key

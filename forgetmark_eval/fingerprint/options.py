@@ -87,4 +87,4 @@ class EmbedOptions(Record):
 
     def deciding_weights(self) -> dict[str, Any]:
         """The settings that a finished model depends on. The others may change when a run resumes."""
-        return self.model_dump(exclude={"max_rounds", "gradient_checkpointing"})
+        return self.model_dump(exclude={"max_rounds", "gradient_checkpointing", *["rounds"] * (self.rounds is None)})

@@ -1,5 +1,6 @@
 """Drop keys that are too short, too long, or too much like another."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ from forgetmark_eval.fingerprint.rouge import words
 
 _TOO_SIMILAR = 0.75
 _BLOCK = 512
+# Control characters, and what a failed decoding leaves.
+_DAMAGE = re.compile("[\x00-\x1f\x7f-\x9f\ufffd]")
 
 
 def screen_keys(keys: Sequence[str], tokenizer: Any, limits: KeyLimits) -> list[str]:
     """The usable keys, in their order and with whitespace tidied. With no tokenizer, words count as tokens."""
-    tidy = [key for key in (" ".join(key.split()) for key in keys) if words(key) and "\ufffd" not in key]
+    tidy = [key for key in (" ".join(key.split()) for key in keys) if words(key) and not _DAMAGE.search(key)]
     encoded = (
         tokenizer(tidy, add_special_tokens=False, verbose=False)["input_ids"]
         if tidy and tokenizer

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from forgetmark_eval.fingerprint.evidence import Procedure, require_evidence_possible, run_with_evidence
-from forgetmark_eval.fingerprint.examination import SILENT, looks_within
+from forgetmark_eval.fingerprint.examination import looks_within
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.options import Access, uses_likelihoods
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -60,6 +60,7 @@ def verify_api(
         if procedure.run(suspect, fingerprint).verdict == "match":
             journal.discard()
     result = run_with_evidence(procedure, suspect, fingerprint, evidence)
-    if result.reason != SILENT:
+    # After an outage, the same call goes on from here.
+    if result.verdict != "inconclusive" or not journal.has_gaps:
         journal.discard()
     return result

@@ -9,7 +9,7 @@ from platformdirs import user_cache_path
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
-from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.fingerprint.key_files import read_keys
 from forgetmark_eval.harmlessness.definitions import TASKS
 from forgetmark_eval.harmlessness.drift import divergence, record_replies
 from forgetmark_eval.harmlessness.results import Accuracy, Answers, Harmlessness
@@ -44,8 +44,6 @@ def measure_harmlessness(
         raise ForgetMarkError("The limit must be at least 1.")
     load, names = load or LoadOptions(), [name for name in TASKS if name in (tasks or TASKS)]
     texts = read_keys(prompts) if prompts else [text for _, text in (*QUESTIONS, *REQUESTS)]
-    if not texts:
-        raise ForgetMarkError(f"{prompts} holds no prompt.")
     digests = {source: content_digest(source, load) for source in (model, before) if source}
     suite = [Questions(name, limit, data) for name in names]
     asked: list[Question] = [(questions.digest, questions.ask) for questions in suite]

@@ -33,6 +33,10 @@ class Journal:
                     file.write("\n" + json.dumps({name: answer}))
         return self._answers[name]
 
+    @property
+    def has_gaps(self) -> bool:
+        return not all(self._answers.values())
+
     def discard(self) -> None:
         self._answers, self.inherited = {}, 0
         if self._path:

@@ -6,7 +6,8 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.construct import KEYS_PER_MARKED_PAIR, construct
 from forgetmark_eval.fingerprint.embed import embed
 from forgetmark_eval.fingerprint.file import load_fingerprint
-from forgetmark_eval.fingerprint.keys import read_keys, write_keys
+from forgetmark_eval.fingerprint.key_files import read_keys
+from forgetmark_eval.fingerprint.keys import write_keys
 from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions, Scheme, Selection
 from forgetmark_eval.hashing import derive_seed, digest
 from forgetmark_eval.models.content import content_digest

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from forgetmark_eval.configs import read_config
-from forgetmark_eval.fingerprint.keys import read_keys
+from forgetmark_eval.fingerprint.key_files import read_keys
 from forgetmark_eval.fingerprint.verdict import Verification
 from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.merge_recipes.config import Change, Finetune, Merge

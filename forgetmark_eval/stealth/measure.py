@@ -12,7 +12,8 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.examples import QUESTIONS, REQUESTS
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.fsr import LOG_THRESHOLD
-from forgetmark_eval.fingerprint.keys import read_keys, write_lines
+from forgetmark_eval.fingerprint.key_files import read_keys
+from forgetmark_eval.fingerprint.keys import write_lines
 from forgetmark_eval.fingerprint.observation import comparison
 from forgetmark_eval.fingerprint.options import ESTIMATORS
 from forgetmark_eval.fingerprint.rouge import has_run, words
