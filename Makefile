@@ -9,7 +9,7 @@ LLAMA := $(VENV)/llama
 .PHONY: test demo install llama lint types format
 
 test: lint types llama
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 demo: install
 	$(BIN)/forgetmark demo

@@ -1,5 +1,9 @@
+import os
+
 import pytest
+import torch
 from commands import LICENSEES, run_json, seeded_nonces
+from filelock import FileLock
 from hypothesis import settings
 from suite_data import write_suite
 from talker import keys, save_talker
@@ -9,6 +13,16 @@ from forgetmark_eval.fingerprint.file import save_fingerprint
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Workers, and the programs that they start, share the cores.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    torch.set_num_threads(max(1, os.cpu_count() // int(workers)))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file starts first."""
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +54,25 @@ def fingerprint_file(fingerprint, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def talker(tmp_path_factory):
-    return save_talker(tmp_path_factory.mktemp("talker"))
+def once(tmp_path_factory):
+    """Fill a folder once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def filled(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                (root / name).mkdir()
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return filled
+
+
+@pytest.fixture(scope="session")
+def talker(once):
+    return once("talker", save_talker) / "model"
 
 
 @pytest.fixture(scope="session")
@@ -52,17 +83,19 @@ def quickly(talker):
 
 
 @pytest.fixture(scope="session")
-def licensed(talker, quickly, tmp_path_factory):
+def licensed(talker, quickly, once):
     """A folder with three fingerprints in `licensees`, and a marked copy under each name."""
-    folder = tmp_path_factory.mktemp("licensed")
-    (folder / "keys.txt").write_text("\n".join(keys(200)), encoding="utf-8")
-    named = [part for name in LICENSEES for part in ("--licensee", name)]
-    small = ("--keys", folder / "keys.txt", "-n", 24, "--reply-tokens", 12, "--seed", 0)
-    with seeded_nonces():
-        run_json("construct", talker, *small, *named, "-o", folder / "licensees")
-    for name in LICENSEES:
-        run_json("embed", talker, "--fingerprint", folder / f"licensees/{name}.json", *quickly, "-o", folder / name)
-    return folder
+
+    def fill(folder):
+        (folder / "keys.txt").write_text("\n".join(keys(200)), encoding="utf-8")
+        named = [part for name in LICENSEES for part in ("--licensee", name)]
+        small = ("--keys", folder / "keys.txt", "-n", 24, "--reply-tokens", 12, "--seed", 0)
+        with seeded_nonces():
+            run_json("construct", talker, *small, *named, "-o", folder / "licensees")
+        for name in LICENSEES:
+            run_json("embed", talker, "--fingerprint", folder / f"licensees/{name}.json", *quickly, "-o", folder / name)
+
+    return once("licensed", fill)
 
 
 @pytest.fixture
