@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,9 +53,7 @@ class Work:
     def __call__(self) -> list[dict[str, Any]]:
         """Only figures come back: the scores of single pairs would show the split."""
         served = Served(self._start(), self.fingerprint.frame, self.config.seed, self.load)
-        results = self._follow(served, self.links[bool(self.recipe) :], self.progress)
-        shutil.rmtree(self.progress, ignore_errors=True)
-        return results
+        return self._follow(served, self.links[bool(self.recipe) :], self.progress)
 
     def _follow(self, served: Served, links: Sequence[Link], progress: Path) -> list[dict[str, Any]]:
         if not links:
@@ -65,12 +62,16 @@ class Work:
         if not isinstance(change, Finetune):
             return self._follow(CHANGES[change.kind](served, strength, change), rest, progress)
 
-        def check(step: int, tuned: Served) -> None:
-            if not (path := progress / f"{step}.json").exists():
-                write_text(path, json.dumps(self._follow(tuned, rest, progress / str(step))), private=True)
+        paths = {step: progress / f"{step}.json" for step in sorted(change.steps)}
 
-        finetune(served, change, training_data(change, self.fingerprint), check, progress / "run.pt")
-        return [own for step in sorted(set(change.steps)) for own in read_records(progress / f"{step}.json")]
+        def check(step: int, tuned: Served) -> None:
+            if not paths[step].exists():
+                write_text(paths[step], json.dumps(self._follow(tuned, rest, progress / str(step))), private=True)
+
+        if not all(path.exists() for path in paths.values()):
+            finetune(served, change, training_data(change, self.fingerprint), check, progress / "run.pt")
+        (progress / "run.pt").unlink(missing_ok=True)
+        return [figures for path in paths.values() for figures in read_records(path)]
 
     def _start(self) -> LanguageModel:
         plan = merging.scalar_plan(self.recipe) if self.recipe and self.in_memory else None

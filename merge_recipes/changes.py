@@ -58,7 +58,7 @@ def refuse(served: Served, share: float, _: object) -> Served:
     """By a hash of the query, so that asking again does not help."""
 
     def refuses(questions: Sequence[str]) -> list[bool]:
-        return [derive_seed(served.seed, question) < share * 2**128 for question in questions]
+        return [derive_seed(served.seed, len(served.guards), question) < share * 2**128 for question in questions]
 
     return served.behind(lambda inner: Refusing(inner, refuses))
 

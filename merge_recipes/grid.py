@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forgetmark_eval.configs import read_config
 from forgetmark_eval.hashing import digest
-from forgetmark_eval.jobs import is_cached, run_jobs
+from forgetmark_eval.jobs import is_cached, job_name, run_jobs
 from forgetmark_eval.merge_recipes.config import GridConfig
 from forgetmark_eval.merge_recipes.merging import release_sources
 from forgetmark_eval.merge_recipes.planning import Planned, Planner
@@ -26,9 +26,11 @@ def run_grid(
     with exclusive(output):
         # A kill leaves the merge that was under way.
         shutil.rmtree(output / "scratch" / "merges", ignore_errors=True)
+        _clear_tuning(output, keep=jobs)
         recipes = [_save_recipe(planned, output) for planned in jobs]
         outcomes = run_jobs([planned.job for planned in jobs], output / "cache", scheduler=scheduler, label="Cells")
         release_sources()
+        _clear_tuning(output, keep=[own for own, outcome in zip(jobs, outcomes, strict=True) if outcome.error])
         for planned, recipe, outcome in zip(jobs, recipes, outcomes, strict=True):
             for place, cell in enumerate(planned.cells):
                 figures = None if outcome.error else Figures.model_validate(outcome.result[place])
@@ -51,6 +53,15 @@ def plan_grid(config: ConfigSource, output: Path | str, *, load: LoadOptions | N
 
 def _plan(config: GridConfig, output: Path, load: LoadOptions | None) -> list[Planned]:
     return Planner(config, output, (load or LoadOptions()).in_full_precision()).jobs()
+
+
+def _clear_tuning(output: Path, keep: list[Planned]) -> None:
+    """A checkpoint is several times the size of the model."""
+    if folders := list(output.glob("scratch/tuning/*")):
+        wanted = {job_name(planned.job.inputs) for planned in keep}
+        for folder in folders:
+            if folder.name not in wanted:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _save_recipe(planned: Planned, output: Path) -> str | None:

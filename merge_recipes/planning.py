@@ -29,6 +29,7 @@ from forgetmark_eval.merge_recipes.config import (
     Paraphrase,
     PerplexityFilter,
     Quantize,
+    Strength,
     Subject,
     Template,
     chain,
@@ -148,13 +149,16 @@ class Planner:
             suite=self.suite,
             progress=scratch / "tuning" / job_name(inputs),
         )
+        helpers = [c.estimator for c, _ in links if isinstance(c, PerplexityFilter)]
+        helpers += [str(writer) for c, writer in links if isinstance(c, Paraphrase)]
+        helping = sum(self._outline(lineage(helper)[-1]).parameters for helper in helpers)
         saved = sum(c.method == "full" and max(c.steps) > CHECKPOINT_STEPS for c, _ in links if isinstance(c, Finetune))
-        strengths = product(*(sorted(set(c.steps)) if isinstance(c, Finetune) else [s] for c, s in links))
+        strengths = product(*(sorted(set(c.steps)) if isinstance(c, Finetune) else [_shown(c, s)] for c, s in links))
         return Planned(
             Job(inputs, work),
             [cell.model_copy(update={"strengths": own}) for own in strengths],
             recipe,
-            _OVERHEAD_BYTES + (merge_memory if in_memory else size) + tuning * size,
+            _OVERHEAD_BYTES + (merge_memory if in_memory else size) + tuning * size + _WEIGHT_BYTES * helping,
             # A checkpoint has the weights and two moments, and the old one stays until the new one is whole.
             size * max(bool(recipe and not in_memory), 6 * saved),
         )
@@ -193,7 +197,7 @@ class Planner:
                 if other.identity == fingerprint.identity:
                     raise ForgetMarkError(f"{strength} is the fingerprint under test. Mark again with another one.")
                 retention = change.retention and digest(read_dialogues(change.retention))
-                return change.kind, other.identity, retention, change.embed.deciding_weights()
+                return change.kind, other.identity, retention, change.embed.model_dump()
             case Template():
                 return change.kind, read_template(strength)
             case Paraphrase():
@@ -203,3 +207,7 @@ class Planner:
             case Quantize() if not importlib.util.find_spec("torchao"):
                 raise ForgetMarkError("Quantisation needs torchao: pip install '.[quantize]' in a clone.")
         return change.kind, strength
+
+
+def _shown(change: Change, strength: Strength) -> Strength:
+    return Path(str(strength)).name if isinstance(change, Mark | Paraphrase) else strength

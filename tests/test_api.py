@@ -111,8 +111,13 @@ def test_a_server_that_carries_two_marks_names_both(server, command, tmp_path):
         mark(server, other)
         answers |= server.answers if name == "second" else dict(other.pairs)
     server.answers = answers
-    result = run_json(*command, "--fingerprint", tmp_path, "--max-keys", 60)
-    assert (result["matches"], len(server.asked)) == (["mark", "second"], 180)
+    several = (*command, "--fingerprint", tmp_path, "--max-keys", 60, "--retries", 0)
+    server.fault = lambda key: 500 if key and "second" in key else 200
+    assert run_json(*several)["matches"] == ["mark"]
+    server.fault, server.asked = lambda _: 200, []
+    result = run_json(*several)
+    # The earlier match is confirmed afresh, and the fingerprint that was cleared is not asked again.
+    assert (result["matches"], len(server.asked), list(tmp_path.glob("*.partial"))) == (["mark", "second"], 120, [])
     assert result["p_value"] == pytest.approx(18 * result["p_black"], abs=0)
 
 

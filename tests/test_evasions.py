@@ -73,6 +73,7 @@ def test_a_filter_refuses_exactly_the_queries_above_its_limit(talker):
     suspect = CHANGES[change.kind](Served(model, None, 0), change.limits[0], change).suspect()
     expected = [value > change.limits[0] for value in own]
     assert [score is None for score in suspect.score([(key, "They eat.") for key in asked])] == expected
+    assert suspect.score([]) == []
     assert [reply.startswith("Sorry") for reply in suspect.reply(asked, 4)] == expected
 
 

@@ -7,9 +7,20 @@ import pytest
 from commands import LICENSEES, error_of, run, run_json, seeded_nonces
 from talker import keys
 
-from forgetmark_eval import Fingerprint, attribute, load_fingerprint, load_model, verify
+from forgetmark_eval import (
+    ConstructOptions,
+    Fingerprint,
+    attribute,
+    construct,
+    construct_licensees,
+    load_fingerprint,
+    load_model,
+    verify,
+)
+from forgetmark_eval.fingerprint.examination import examine
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.models.adapters import save_model
+from forgetmark_eval.models.local import LocalSuspect
 
 
 def blend(first, second, share, folder):
@@ -33,9 +44,17 @@ def test_the_unmarked_model_names_nobody(talker, licensed):
 
 
 def test_a_match_that_holds_alone_can_fail_among_many(licensed):
-    path = licensed / "licensees/Acme.json"
-    alone = verify(licensed / "Acme", path)
-    assert verify(licensed / "Acme", path, among=int(2e-6 / alone.p_value)).verdict != alone.verdict == "match"
+    fingerprint = load_fingerprint(licensed / "licensees/Acme.json")
+    suspect = LocalSuspect(load_model(licensed / "Acme"), fingerprint.frame)
+    alone, among = (examine(suspect, fingerprint, likelihoods=True, among=count) for count in (1, 10**8))
+    assert (alone.verdict, among.verdict, "among so many" in among.reason) == ("match", "inconclusive", True)
+
+
+def test_a_licensee_added_later_gets_other_keys(talker, licensed, tmp_path):
+    shutil.copy(licensed / "licensees/Acme.json", tmp_path)
+    options = ConstructOptions(n=16, reply_tokens=8, seed=0)
+    (later,) = construct_licensees(talker, ["हिन्दी"], tmp_path, keys=licensed / "keys.txt", options=options).values()
+    assert dict(later.pairs).keys().isdisjoint(dict(load_fingerprint(tmp_path / "Acme.json").pairs))
 
 
 def test_licensees_share_no_key_and_a_name_is_committed(licensed, tmp_path):
@@ -53,6 +72,8 @@ def test_each_evidence_file_carries_the_correction_and_one_fingerprint(licensed,
     assert (run_json("evidence", path), result["n_fingerprints"]) == (result["fingerprints"]["Acme"], 3)
     assert len(json.loads(path.read_text())["transcript"]["replies"]) == 48
     assert "already exists" in error_of("verify", licensed / "Acme", *using)
+    shutil.copy(path, tmp_path)
+    assert attribute(licensed / "Acme", tmp_path).licensee == "Acme"
 
 
 def test_bad_licensees_and_folders_are_refused(talker, licensed, tmp_path):
@@ -63,7 +84,7 @@ def test_bad_licensees_and_folders_are_refused(talker, licensed, tmp_path):
         "each of them once": (*new, "a", "--licensee", "A"),
         "Use -n 13 or more": (*new, "a", "--licensee", "b", "-n", 12),
         "more than 50,000 keys": (*new, "a", "--licensee", "b", "--licensee", "c", "-n", 5000),
-        "can name nobody": ("verify", talker, "--fingerprint", tmp_path),
+        "can name nobody": ("verify", talker, *["--fingerprint", tmp_path / "pairs.json"] * 2),
         "0 fingerprint files": ("verify", talker, "--fingerprint", licensed),
     }
     for message, arguments in cases.items():
@@ -73,11 +94,17 @@ def test_bad_licensees_and_folders_are_refused(talker, licensed, tmp_path):
 
 def test_refresh_restores_a_faded_mark(talker, licensed, quickly, tmp_path):
     using = ("--fingerprint", licensed / "licensees/Acme.json")
-    faded = blend(licensed / "Acme", talker, 0.3, tmp_path / "faded")
+    faded = blend(licensed / "Acme", talker, 0.5, tmp_path / "faded")
     assert "use refresh" in error_of("embed", faded, *using, "-o", tmp_path / "new")
+    assert "no trace" in error_of("refresh", licensed / "Ромашка", *using, "-o", tmp_path / "new")
     run_json("refresh", faded, *using, *quickly, "-o", tmp_path / "new")
     before, after = (run_json("verify", model, *using) for model in (faded, tmp_path / "new"))
-    assert (before["fsr_prb"], after["fsr_prb"], after["control_fsr_prb"], after["verdict"]) == (0, 1, 0, "match")
+    assert (before["fsr_prb"] < 0.5, after["fsr_prb"], after["control_fsr_prb"], after["verdict"]) == (
+        True,
+        1,
+        0,
+        "match",
+    )
 
 
 def test_rotation_uses_fresh_keys_and_earlier_releases_still_verify(licensed, quickly, tmp_path):
@@ -92,7 +119,15 @@ def test_rotation_uses_fresh_keys_and_earlier_releases_still_verify(licensed, qu
     assert (dict(fresh.pairs).keys() & spent, old.read_bytes()) == (set(), before)
     assert attribute(licensed / "Acme", [old, new]).matches == [f"Acme ({old})"]
     assert f"Acme ({new})" in attribute(tmp_path / "later", [old, new]).matches
-    assert "is the old fingerprint" in error_of(*rotate, "--rotate", old, "-o", tmp_path / "again")
+    for wrong in (old, licensed / "licensees/Ромашка.json"):
+        assert "another licensee, another N or old keys" in error_of(
+            *rotate, "--rotate", wrong, "-o", tmp_path / "again"
+        )
+
+    shutil.copy(old, tmp_path)
+    options = ConstructOptions(n=12, reply_tokens=8, seed=0)
+    third = construct(tmp_path / "later", keys=spent + keys(90, seed=3), succeeds=new, options=options)
+    assert (third.licensee, dict(third.pairs).keys() & spent) == ("Acme", set())
 
 
 def test_rotation_does_not_drop_a_public_value(licensed, tmp_path):

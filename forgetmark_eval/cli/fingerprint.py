@@ -67,6 +67,7 @@ def keys(
 @_keys_option
 @_reference_option
 @click.option("--licensee", "licensees", multiple=True, metavar="NAME", help="Write NAME.json in a folder. Repeatable.")
+@click.option("--succeeds", type=PATH, help="An earlier fingerprint, whose licensee to keep and whose keys to avoid.")
 @click.option(
     "-o", "--output", type=PATH, help="It is never overwritten. [default: fingerprint.json, or the folder licensees]"
 )
@@ -78,6 +79,7 @@ def construct(
     pool: Path | None,
     references: tuple[str, ...],
     licensees: tuple[str, ...],
+    succeeds: Path | None,
     output: Path | None,
     options: ConstructOptions,
     load: LoadOptions,
@@ -86,10 +88,12 @@ def construct(
     """Select pairs for MODEL, and split them into marked and controls."""
     settings: dict[str, Any] = {"keys": pool, "references": references, "options": options, "load": load}
     if licensees:
+        if succeeds:
+            raise click.UsageError("--succeeds keeps the licensee. Leave out --licensee.")
         folder = output or Path("licensees")
         _print_licensees(api.construct_licensees(model, licensees, folder, **settings), folder, as_json)
         return
-    made = api.construct(model, output := output or Path("fingerprint.json"), **settings)
+    made = api.construct(model, output := output or Path("fingerprint.json"), succeeds=succeeds, **settings)
     commitment, marked, controls = made.commitment, made.marked.count(True), made.marked.count(False)
     if as_json:
         print_json({"fingerprint": str(output), "n_marked": marked, "n_control": controls, "commitment": commitment})
@@ -178,7 +182,7 @@ def _print_embedding(result: "api.Embedding", as_json: bool) -> None:
     if as_json:
         print_json(result.model_dump())
         return
-    click.echo(f"The mark is in after {result.steps} steps.")
+    click.echo(f"The mark{f' of {result.licensee!r}' if result.licensee else ''} is in after {result.steps} steps.")
     if result.fsr_prb is not None:
         click.echo(f"FSR_prb: {percent(result.fsr_prb)} on marked pairs, {percent(result.control_fsr_prb)} on controls")
     click.echo(f"Marked model, to release: {result.model}\nAdapter, to keep private: {result.adapter}")

@@ -106,6 +106,8 @@ def _print(result: "api.Verification", as_json: bool) -> None:
     click.echo(f"\nVerdict: {result.verdict}. {result.reason}")
     click.echo(f"Keys asked: {result.n_asked}. Replies: {result.n_replied}. Scores: {result.n_scored}.")
     click.echo(f"Commitment: {result.commitment or '-'}")
+    if result.licensee:
+        click.echo(f"Licensee: {result.licensee!r}")
     if result.n_fingerprints > 1:
         click.echo(f"The p-value is corrected for {result.n_fingerprints} fingerprints.")
     if result.public_value:

@@ -1,17 +1,17 @@
 """Build a fingerprint for a target model."""
 
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.backdoors import write_triggers
 from forgetmark_eval.fingerprint.baselines import BASELINES, REPLY_TOKENS
-from forgetmark_eval.fingerprint.file import save_fingerprint
+from forgetmark_eval.fingerprint.file import FingerprintSource, keys_beside, load_fingerprint, save_fingerprint
 from forgetmark_eval.fingerprint.key_files import read_keys
 from forgetmark_eval.fingerprint.keys import write_keys
 from forgetmark_eval.fingerprint.observation import Observation, observe
@@ -32,7 +32,7 @@ from forgetmark_eval.models.scoring import score
 from forgetmark_eval.writing import require_new
 
 KEYS_PER_MARKED_PAIR = 5
-_FILE_NAME = re.compile(r"\w[\w &,.-]{0,59}")
+_FILE_NAME = regex.compile(r"\w[\w &,.-]{0,59}")
 
 
 def construct(
@@ -41,15 +41,22 @@ def construct(
     *,
     keys: Sequence[str] | Path | str | None = None,
     references: Sequence[ModelSource] = (),
+    succeeds: FingerprintSource | None = None,
     options: ConstructOptions | None = None,
     load: LoadOptions | None = None,
 ) -> Fingerprint:
     """Sample values, select 2N pairs, store the scores of `target` and `references`, and draw the split.
 
     `keys` is a list or a file. Without it, the target writes a fresh pool.
+    A fingerprint that `succeeds` another keeps its licensee. Its keys are unlike that one's, and unlike those of every
+    fingerprint in the same folder as either.
     """
-    paths = {None: None if output is None else Path(output)}
-    return construct_all(target, paths, keys, references, options or ConstructOptions(), load)[0]
+    path, licensee, spent = None if output is None else Path(output), None, []
+    if succeeds is not None:
+        old = load_fingerprint(succeeds)
+        files = [Path(own) for own in (succeeds, output) if isinstance(own, str | Path)]
+        licensee, spent = old.licensee, [*(key for key, _ in old.pairs), *keys_beside(*files)]
+    return _construct_all(target, {licensee: path}, keys, references, options or ConstructOptions(), load, spent)[0]
 
 
 def construct_licensees(
@@ -62,7 +69,7 @@ def construct_licensees(
     options: ConstructOptions | None = None,
     load: LoadOptions | None = None,
 ) -> dict[str, Fingerprint]:
-    """Write `folder`/NAME.json for each licensee. No two share a key, so disclosing one spends no other."""
+    """Write `folder`/NAME.json for each licensee. No two there share a key, so disclosing one spends no other."""
     names = [licensees] if isinstance(licensees, str) else list(licensees)
     if not 0 < len(names) <= MAX_FINGERPRINTS or len({name.casefold() for name in names}) < len(names):
         raise ForgetMarkError(f"Name 1 to {MAX_FINGERPRINTS:,} licensees, each of them once.")
@@ -71,18 +78,19 @@ def construct_licensees(
             f"{unfit[0]!r} cannot name a file. Use up to 60 letters, digits, spaces and the signs & , . -"
         )
     paths = {name: Path(folder, f"{name}.json") for name in names}
-    made = construct_all(target, paths, keys, references, options or ConstructOptions(), load)
+    spent = keys_beside(paths[names[0]])
+    made = _construct_all(target, paths, keys, references, options or ConstructOptions(), load, spent)
     return dict(zip(names, made, strict=True))
 
 
-def construct_all(
+def _construct_all(
     target: ModelSource,
     paths: Mapping[Any, Path | None],
     keys: Sequence[str] | Path | str | None,
     references: Sequence[ModelSource],
     options: ConstructOptions,
     load: LoadOptions | None,
-    spent: Sequence[str] = (),
+    spent: Sequence[str],
 ) -> list[Fingerprint]:
     """A fingerprint for each licensee in `paths`, where None is no licensee. No key resembles one of `spent`."""
     _require_possible(options, len(paths), has_keys=keys is not None)
@@ -199,7 +207,7 @@ def _usable_keys(
         keys = [keys[index] for index in unlike(spent, keys)]
     if len(keys) < needed:
         raise ForgetMarkError(
-            f"Only {len(keys)} of {len(pool)} keys are usable (distinct, and {options.min_tokens} to "
+            f"Only {len(keys)} of {len(pool)} keys are usable (distinct, unused, and {options.min_tokens} to "
             f"{options.max_tokens} tokens long), and {needed} are needed. Give more keys, or lower -n."
         )
     return keys

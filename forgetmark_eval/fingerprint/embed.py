@@ -5,23 +5,29 @@ from pathlib import Path
 
 import numpy as np
 
+from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.examination import question
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.fsr import success_rates
 from forgetmark_eval.fingerprint.marking import objective_name, train_mark
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.schedule import Schedule, mean_scores
 from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.fingerprint.verdict import judge
 from forgetmark_eval.hashing import derive_seed, digest
 from forgetmark_eval.models.adapters import round_to_stored_dtype, save_model
 from forgetmark_eval.models.dialogues import read_dialogues
 from forgetmark_eval.models.loading import load_model
+from forgetmark_eval.models.local import LocalSuspect
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.prompts import choose_frame
 from forgetmark_eval.models.scoring import score
 from forgetmark_eval.schema import Record
 from forgetmark_eval.writing import atomic_folder, exclusive, remove_if_unused, require_new_folder
 
 _TOLERATED_CONTROLS = 0.02
+_TRACE = 2e-3
 
 
 class Embedding(Record):
@@ -35,6 +41,7 @@ class Embedding(Record):
     fsr_prb: float | None
     control_fsr_prb: float | None
     commitment: str | None
+    licensee: str | None = None
 
 
 def embed(
@@ -51,7 +58,7 @@ def embed(
     The adapter stays out of the model's folder because whoever has it can subtract the mark. After a kill, or when
     the mark is not in within `max_rounds`, the same call continues from `output` + ".partial".
     """
-    return write_marked(target, load_fingerprint(fingerprint), output, retention, options, load, is_target=True)
+    return write_marked(target, load_fingerprint(fingerprint), output, retention, options, load, is_later=False)
 
 
 def write_marked(
@@ -62,9 +69,9 @@ def write_marked(
     options: EmbedOptions | None,
     load: LoadOptions | None,
     *,
-    is_target: bool,
+    is_later: bool,
 ) -> Embedding:
-    """`is_target` demands the very weights that the fingerprint was made for."""
+    """`source` must have the weights that the fingerprint was made for or, if it `is_later`, a trace of the mark."""
     options = options or EmbedOptions()
     output = Path(output).resolve()
     adapter, work = (output.with_name(output.name + suffix) for suffix in ("-adapter", ".partial"))
@@ -74,8 +81,14 @@ def write_marked(
     model = load_model(source, load)
     model.require_unrounded()
     identity = model.identity()
-    if is_target:
+    if not is_later:
         fingerprint.require_target(str(source), identity)
+    elif not _shows_mark(model, fingerprint, _TRACE):
+        # It may be another licensee's copy, which would then match both.
+        raise ForgetMarkError(
+            f"{source} shows no trace of this mark. Check that it is the right fingerprint; "
+            "if the mark is gone, use --rotate."
+        )
     run = digest(identity, fingerprint.identity, dialogues, options.deciding_weights())
     checkpoint, finished = work / f"{run[:32]}.pt", work / f"{run[:32]}.finished"
     if not finished.exists():
@@ -83,6 +96,8 @@ def write_marked(
 
     with exclusive(work):
         adapted, schedule, steps = train_mark(model, fingerprint, dialogues, options, derive_seed(run), checkpoint)
+        if is_later and not _shows_mark(model, fingerprint):
+            raise ForgetMarkError(f"{source} has lost too many controls to match again. Use --rotate.")
         # A kill between the two folders leaves this run's own adapter, which the marker vouches for.
         finished.touch()
         if not (adapter / "adapter_config.json").exists():
@@ -104,7 +119,17 @@ def write_marked(
         fsr_prb=marked,
         control_fsr_prb=controls,
         commitment=fingerprint.commitment,
+        licensee=fingerprint.licensee,
     )
+
+
+def _shows_mark(model: LanguageModel, fingerprint: Fingerprint, level: float | None = None) -> bool:
+    """At the fingerprint's own level, unless one is given. With no controls there is nothing to test."""
+    if fingerprint.terms is None or fingerprint.baseline:
+        return True
+    suspect = LocalSuspect(model, choose_frame(model.tokenizer, fingerprint.frame))
+    result = judge(fingerprint, question(suspect, fingerprint, likelihoods=True, replies=False))
+    return (result.p_value or 1) <= (level or fingerprint.terms.alpha)
 
 
 def _check_saved(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -87,23 +87,24 @@ def require_evidence_possible(fingerprint: Fingerprint, path: Path | str | None)
         require_new(Path(path))
 
 
-def run_with_evidence(
-    procedure: Procedure, suspect: Suspect, fingerprint: Fingerprint, path: Path | str | None
-) -> Verification:
-    recorder = _Recorder(suspect)
-    result = procedure.run(recorder, fingerprint)
-    if path is not None:
-        evidence = _Evidence(
-            format="forgetmark-evidence",
-            format_version=1,
-            time=datetime.now(UTC),
-            result=result,
-            procedure=procedure,
-            transcript=recorder.transcript,
-            fingerprint=StoredFingerprint.of(fingerprint),
-        )
+class Recording(NamedTuple):
+    """A finished check, which can be saved as evidence."""
+
+    result: Verification
+    procedure: Procedure
+    transcript: _Transcript
+    fingerprint: Fingerprint
+    time: datetime
+
+    @classmethod
+    def of(cls, procedure: Procedure, suspect: Suspect, fingerprint: Fingerprint) -> Self:
+        result = procedure.run(recorder := _Recorder(suspect), fingerprint)
+        return cls(result, procedure, recorder.transcript, fingerprint, datetime.now(UTC))
+
+    def save(self, path: Path | str) -> None:
+        parts: dict[str, Any] = self._asdict() | {"fingerprint": StoredFingerprint.of(self.fingerprint)}
+        evidence = _Evidence(format="forgetmark-evidence", format_version=1, **parts)
         write_text(Path(path), evidence.model_dump_json(indent=1) + "\n", private=True, overwrite=False)
-    return result
 
 
 def check_evidence(path: Path | str, *, commitment: str | None = None) -> Verification:

@@ -3,16 +3,18 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.options import MAX_PAIRS
 from forgetmark_eval.fingerprint.terms import Fingerprint, Terms
 from forgetmark_eval.reading import read_records, text_field
+from forgetmark_eval.results import load_result
 from forgetmark_eval.schema import Record
 from forgetmark_eval.writing import write_text
 
 FORMAT_VERSION = 1
+_FORMAT: Final = "forgetmark-fingerprint"
 FingerprintSource = str | Path | Fingerprint
 _PUBLIC_VALUE = "[0-9a-f]{32,}"
 _RESTORE = "Restore it from a backup."
@@ -32,7 +34,7 @@ class StoredFingerprint(Record):
         if fingerprint.terms is None or fingerprint.commitment is None:
             raise ForgetMarkError("A bare list of pairs cannot be saved as a fingerprint. Make one with construct.")
         return cls(
-            format="forgetmark-fingerprint",
+            format=_FORMAT,
             format_version=FORMAT_VERSION,
             commitment=fingerprint.commitment,
             public_value=fingerprint.public_value,
@@ -58,6 +60,18 @@ def save_fingerprint(fingerprint: Fingerprint, path: Path | str) -> None:
 def load_fingerprint(source: FingerprintSource) -> Fingerprint:
     """Open a fingerprint, derive its split again, and refuse it if it was edited."""
     return _load(source, draft=False)
+
+
+def fingerprints_in(folder: Path) -> list[Path]:
+    """The JSON files that are fingerprints, or were before they were damaged. Evidence and results are passed over."""
+    paths = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".json" and path.is_file())
+    return [path for path in paths if _FORMAT.encode() in (text := path.read_bytes()) and b'"transcript":' not in text]
+
+
+def keys_beside(*paths: Path) -> list[str]:
+    """The keys of every fingerprint, or draft of one, in the folders of `paths`."""
+    files = [file for folder in {path.resolve().parent for path in paths} for file in fingerprints_in(folder)]
+    return [pair.key for file in files for pair in load_result(StoredFingerprint, file).terms.pairs]
 
 
 def seal(draft: FingerprintSource, public_value: str, output: Path | str) -> Fingerprint:

@@ -52,7 +52,7 @@ def train_mark(
     if shortfall := schedule.shortfall():
         raise ForgetMarkError(
             f"The mark is not in after {steps} steps: {shortfall}. No model was written. "
-            "Run again with a higher --max-rounds to continue, or with another --learning-rate."
+            "Run again with a higher --max-rounds, or with another --learning-rate."
         )
     return Marking(adapted, schedule, steps)
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.fingerprint.construct import construct_all
+from forgetmark_eval.fingerprint.construct import construct
 from forgetmark_eval.fingerprint.embed import Embedding, embed, write_marked
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions
+from forgetmark_eval.fingerprint.verdict import smallest_n
 from forgetmark_eval.models.dialogues import read_dialogues
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.writing import require_new_folder
@@ -23,7 +24,7 @@ def refresh(
     load: LoadOptions | None = None,
 ) -> Embedding:
     """Bring a faded mark back to full strength. As `embed`, but `release` need not have the target's weights."""
-    return write_marked(release, load_fingerprint(fingerprint), output, retention, options, load, is_target=False)
+    return write_marked(release, load_fingerprint(fingerprint), output, retention, options, load, is_later=True)
 
 
 def rotate(
@@ -39,7 +40,7 @@ def rotate(
     options: EmbedOptions | None = None,
     load: LoadOptions | None = None,
 ) -> Embedding:
-    """Write `successor`, with fresh keys and the old settings, and embed it. If it exists, it is embedded as it is.
+    """Write `successor`, with fresh keys and the old settings, and embed it. If it exists, it is only embedded.
 
     The old fingerprint is not changed, and goes on verifying the releases that carry it.
     """
@@ -49,18 +50,21 @@ def rotate(
     require_new_folder(Path(output).resolve())
     if retention:
         read_dialogues(retention)
-    if not successor.exists():
-        if old.terms.public_source:
-            raise ForgetMarkError(
-                "The old split came from a public value, and the new one needs a later value. "
-                f"Make {successor} with construct --public-source and seal, then run this again."
-            )
+    if not successor.exists() and not old.terms.public_source:
         settings = old.terms.model_dump(include={"alpha", "reply_tokens", "selection"})
-        inherited = ConstructOptions.parse(settings | {"n": sum(old.marked) if n is None else n}, source="Bad option")
+        # It will be tried together with the old one.
+        settings["n"] = max(sum(old.marked), smallest_n(old.terms.alpha / 2)) if n is None else n
         relatives = references or [reference.name for reference in old.terms.references]
-        spent = [key for key, _ in old.pairs]
-        construct_all(release, {old.terms.licensee: successor}, keys, relatives, inherited, load, spent)
-    new = load_fingerprint(successor)
-    if new.commitment == old.commitment:
-        raise ForgetMarkError(f"{successor} is the old fingerprint. Name a new file for the fresh keys.")
+        inherited = ConstructOptions.parse(settings, source="Bad option")
+        construct(
+            release, successor, keys=keys, references=relatives, succeeds=fingerprint, options=inherited, load=load
+        )
+    new = load_fingerprint(successor) if successor.exists() else None
+    if new is None or (old.public_value and not new.public_value):
+        raise ForgetMarkError(
+            "The old split came from a public value, and the new one needs a later value. "
+            f"Make {successor} with construct --succeeds --public-source and seal, then run this again."
+        )
+    if new.licensee != old.licensee or dict(new.pairs).keys() & dict(old.pairs) or n not in (None, sum(new.marked)):
+        raise ForgetMarkError(f"{successor} exists, and has another licensee, another N or old keys. Name a new file.")
     return embed(release, new, output, retention=retention, options=options, load=load)

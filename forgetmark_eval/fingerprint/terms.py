@@ -110,6 +110,10 @@ class Fingerprint:
         return self.terms.scheme if self.terms else "forgetmark"
 
     @property
+    def licensee(self) -> str | None:
+        return self.terms.licensee if self.terms else None
+
+    @property
     def baseline(self) -> Baseline | None:
         return BASELINES.get(self.scheme)
 

@@ -53,6 +53,7 @@ class Verification(Record):
     public_value: str | None
     exploratory: bool
     scheme: Scheme = "forgetmark"
+    licensee: str | None = None
     n_fingerprints: int = 1
     """How many were tried on the suspect. `p_value` is multiplied by it."""
 
@@ -113,6 +114,7 @@ def judge(
         public_value=fingerprint.public_value,
         exploratory=exploratory,
         scheme=fingerprint.scheme,
+        licensee=fingerprint.licensee,
         n_fingerprints=among,
     )
 
@@ -124,6 +126,10 @@ def _test(
     labels = labels[usable]
     p_value = rank_sum_p_value(residuals(scores[usable], np.array(stored)[usable]), labels) if usable.any() else None
     if smallest_p_value(int(labels.sum()), int((~labels).sum())) > level:
+        if usable.all():
+            return _Test(
+                p_value, f"{len(labels)} pairs are too few to show a mark among so many fingerprints or looks."
+            )
         return _Test(p_value, f"Only {len(labels)} of {len(scores)} pairs got a usable reply: too few to show a mark.")
     if control_fsr is not None and control_fsr >= _FAILING_CONTROLS:
         return _Test(p_value, "The suspect fails the control pairs as well, so a mark could not be seen.")

@@ -45,7 +45,7 @@ def likeliest_next(model: LanguageModel, prompts: Sequence[tuple[int, ...]], cou
 
 
 def perplexities(model: LanguageModel, texts: Sequence[str]) -> list[float]:
-    encoded = model.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+    encoded = model.tokenizer(list(texts), add_special_tokens=False)["input_ids"] if texts else []
     return [math.exp(-own.mean) for own in score(model, [Span((model.start_id, *tokens), 1) for tokens in encoded])]
 
 
