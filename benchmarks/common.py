@@ -15,7 +15,7 @@ from forgetmark_eval.writing import write_text
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-QUICK = EmbedOptions(rounds=4, retention_ratio=4)
+QUICK = EmbedOptions(rounds=5, learning_rate=2.5e-3, retention_ratio=4)
 
 
 def timed(function, *arguments, **keywords):

@@ -31,14 +31,15 @@ def grids(options):
         {"kind": "refuse", "shares": 0.3},
         {"kind": "paraphrase", "writers": LARGER},
     ]
-    leak = {"kind": "finetune", "method": "full", "leaked": 0.5, "steps": [25, 75]}
+    leak = {"kind": "finetune", "method": "full", "leaked": 0.5, "steps": 75}
     second = {"kind": "mark", "fingerprints": str(options.licensees / "fingerprints/licensee-1.json"), "embed": QUICK}
+    second["retention"] = options.licensees / "retention.json"
     alone, early = {"negative_control": False}, tuning(options, "full", 10, 25, 50, 100)
     quick = alone | {"access": "likelihoods"}
     return {
         "full": lambda: ([marked], [tuning(options, "full", 100, 250, 500, 1000)], alone),
         "lora": lambda: ([marked], [tuning(options, "lora", 250, 1000)], alone),
-        "unmarked": lambda: ([unmarked], [tuning(options, method, 100) for method in ("full", "lora")], alone),
+        "unmarked": lambda: ([unmarked], [tuning(options, method, 100) for method in ("full", "lora")], quick),
         "baselines": lambda: (baselines(options.tables), [early], quick),
         "signed": lambda: ([signed(marked, options.work / "signed-model")], [tuning(options, "full", 25)], quick),
         "serving": lambda: ([marked], serving, {}),

@@ -1,6 +1,7 @@
 """Mark eight copies of one model, and ask of each, of a merge of two and of the original whose it is. Resumable."""
 
 import argparse
+import json
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from common import INSTRUCT, QUICK, step
 
 import forgetmark_eval as fm
 from forgetmark_eval.models.adapters import save_model
+from forgetmark_eval.models.dialogues import read_dialogues
+from forgetmark_eval.writing import write_text
 
 NAMES = [f"licensee-{number}" for number in range(1, 9)]
 OPTIONS = fm.ConstructOptions(n=16, samples=2, reply_tokens=8)
@@ -18,8 +21,12 @@ def construct(folder):
     return {"licensees": len(fm.construct_licensees(INSTRUCT, NAMES, folder, keys=keys, options=OPTIONS))}
 
 
+def quickly(work):
+    return {"retention": work / "retention.json", "options": QUICK}
+
+
 def embed(work, name):
-    result = fm.embed(INSTRUCT, work / "fingerprints" / f"{name}.json", work / name, options=QUICK)
+    result = fm.embed(INSTRUCT, work / "fingerprints" / f"{name}.json", work / name, **quickly(work))
     return result.model_dump(include={"steps", "fsr_prb", "control_fsr_prb"})
 
 
@@ -39,7 +46,7 @@ def refresh(work):
     """The mark fades by a merge with the original."""
     path = work / "fingerprints" / f"{NAMES[0]}.json"
     save_model(halfway(work / NAMES[0], INSTRUCT), work / "faded")
-    steps = fm.refresh(work / "faded", path, work / "refreshed", options=QUICK).steps
+    steps = fm.refresh(work / "faded", path, work / "refreshed", **quickly(work)).steps
     figures = {"p_value", "fsr_prb", "control_fsr_prb"}
     return {name: fm.verify(work / name, path).model_dump(include=figures) for name in ("faded", "refreshed")} | {
         "steps": steps
@@ -49,9 +56,12 @@ def refresh(work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("runs/licensees"))
+    parser.add_argument("--retention", type=Path, required=True, help="Its shortest dialogues are used, for speed.")
     parser.add_argument("--only", nargs="*", help="Stop after these licensees.")
     options = parser.parse_args()
     work = options.work
+    shortest = sorted(read_dialogues(options.retention), key=lambda own: len("".join(own)))[:200]
+    write_text(work / "retention.json", json.dumps([{"prompt": key, "response": text} for key, text in shortest]))
     step(work, "construct", partial(construct, work / "fingerprints"))
     for name in NAMES if options.only is None else options.only:
         step(work, f"embed {name}", partial(embed, work, name))

@@ -103,7 +103,8 @@ def always_refusing(fingerprint):
 def random_splits(source, fingerprint):
     """How often each test, before the correction for two, is fooled by an unmarked model's real scores."""
     random, rates = np.random.default_rng(0), {}
-    for name, scores in observation_of(source, fingerprint)._asdict().items():
+    for name in ("log_probabilities", "rouge"):
+        scores = getattr(observation_of(source, fingerprint), name)
         usable = ~np.isnan(scores)
         stored = np.array([getattr(pair, name) for pair in fingerprint.terms.pairs])
         unexplained = residuals(scores[usable], stored[usable])

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from forgetmark_eval import Fingerprint, ForgetMarkError, verify
-from forgetmark_eval.fingerprint.examination import examine
+from forgetmark_eval.fingerprint.examination import examine, question
+from forgetmark_eval.fingerprint.verdict import judge
 
 
 class Scripted:
@@ -97,3 +100,33 @@ def test_the_unmarked_target_leaves_no_residual_and_the_result_no_secret(tiny_ch
     result = verify(tiny_chat, fingerprint_file)
     assert (result.p_gray, result.commitment) == (1, fingerprint.commitment)
     assert "otter" not in json.dumps(result.model_dump())
+
+
+def wide(fingerprint, statistic):
+    pair = fingerprint.terms.pairs[0]
+    pairs = tuple(pair.model_copy(update={"key": f"K{n}", "value": f"a b c d e f g h v{n}"}) for n in range(80))
+    return Fingerprint.from_terms(fingerprint.terms.model_copy(update={"pairs": pairs, "statistic": statistic}))
+
+
+def guarded(fingerprint, share, *, marked):
+    """Refuses some keys. Of the others, it gives fewer words of a marked value, if it is marked."""
+    random, replies = np.random.default_rng(0), {}
+    for (key, value), label in zip(fingerprint.pairs, fingerprint.marked, strict=True):
+        kept = value.split()[random.integers(4) + 4 * (label and marked) :]
+        replies[key] = "No." if random.random() < share else " ".join(kept)
+    return SimpleNamespace(reply=lambda questions, _: [replies[key] for key in questions])
+
+
+def test_stock_refusals_do_not_drown_the_mark(fingerprint):
+    old, new = (wide(fingerprint, name) for name in ("residual-rank-sum", "stock-aware-rank-sum"))
+    verdicts = [examine(guarded(own, 0.4, marked=True), own, likelihoods=False).verdict for own in (old, new)]
+    assert verdicts == ["no_match", "match"]
+    one_reply = examine(Scripted(new, forgotten=keys_of(new, marked=True)), new, likelihoods=False)
+    assert one_reply.p_black == pytest.approx(1 / math.comb(80, 40) / 0.9, abs=0)
+
+
+def test_leaving_stock_replies_out_holds_the_error_rate(fingerprint):
+    own, random = wide(fingerprint, "stock-aware-rank-sum"), np.random.default_rng(1)
+    seen = question(guarded(own, 0.4, marked=False), own, likelihoods=False)
+    splits = (dataclasses.replace(own, marked=tuple(random.permutation(own.marked))) for _ in range(1000))
+    assert 0.02 < np.mean([judge(split, seen).p_black <= 0.05 for split in splits]) < 0.065

@@ -51,7 +51,7 @@ def fingerprint_for(source, pairs=PAIRS[:32], *, nonce="0" * 64):
     """As `construct` would make it, but with given values: a random model writes no sentences."""
     model = load_model(source)
     frame = own_frame(model.tokenizer)
-    scores, rouge = observe(LocalSuspect(model, frame, quiet=True), pairs, likelihoods=True, reply_tokens=8)
+    scores, rouge, _ = observe(LocalSuspect(model, frame, quiet=True), pairs, likelihoods=True, reply_tokens=8)
     stored = [
         Pair(
             key=key,

@@ -115,7 +115,7 @@ def _construct_all(
 
     records, observations = zip(*measured, strict=True)
     # An empty reply shares no word with the value.
-    scores, rouge = np.nan_to_num(np.array(observations)).transpose(1, 2, 0).tolist()
+    scores, rouge, _ = np.nan_to_num(np.array(observations)).transpose(1, 2, 0).tolist()
     pairs = [
         Pair(**candidate._asdict(), log_probabilities=own_scores, rouge=own_rouge)
         for candidate, own_scores, own_rouge in zip(chosen, scores, rouge, strict=True)
@@ -127,7 +127,7 @@ def _construct_all(
             references=records[1:],
             frame=frame,
             reply_tokens=reply_tokens,
-            statistic="residual-rank-sum" if ours else "hashed-replies",
+            statistic="stock-aware-rank-sum" if ours else "hashed-replies",
             alpha=options.alpha,
             selection=options.selection if ours else "random",
             nonce=nonces[place],

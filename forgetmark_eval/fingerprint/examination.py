@@ -50,7 +50,7 @@ def examine_in_looks(
     suspect: Suspect, fingerprint: Fingerprint, *, likelihoods: bool, max_keys: int | None, among: int = 1
 ) -> Verification:
     """Stop at the first look that gives a match. Every look counts against the threshold, taken or not."""
-    seen, asked = np.full((2, len(fingerprint.pairs)), np.nan), 0
+    seen, asked = np.full((len(Observation._fields), len(fingerprint.pairs)), np.nan), 0
     for look in looks_within(fingerprint, max_keys):
         places = list(fingerprint.query_order[asked:look])
         pairs = [fingerprint.pairs[place] for place in places]

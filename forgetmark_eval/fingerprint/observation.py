@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class Observation(NamedTuple):
     log_probabilities: Floats
     rouge: Floats
     """For a baseline, 1 if the reply is the one taught and otherwise 0."""
+    wording: Floats
+    """A checksum of the reply, which shows when several keys got the same one."""
 
 
 def comparison(baseline: Baseline | None) -> Callable[[str, str], float]:
@@ -38,8 +41,7 @@ def observe(
         raise ForgetMarkError("The suspect gave a NaN or infinite score. Try float32, or black-box access.")
     replies = suspect.reply([key for key, _ in pairs], reply_tokens) if reply_tokens else nothing
     # An empty reply is what many servers return for a failure, so it is missing and not forgotten.
-    rouge = [
-        comparison(baseline)(value, reply) if reply and reply.strip() else None
-        for (_, value), reply in zip(pairs, replies, strict=True)
-    ]
-    return Observation(np.array(scores, dtype=float), np.array(rouge, dtype=float))
+    texts = [(reply or "").strip() for reply in replies]
+    rouge = [comparison(baseline)(value, text) if text else None for (_, value), text in zip(pairs, texts, strict=True)]
+    wording = [crc32(text.encode(errors="replace")) if text else None for text in texts]
+    return Observation(*np.array([scores, rouge, wording], dtype=float))

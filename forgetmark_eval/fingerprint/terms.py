@@ -39,7 +39,7 @@ class Terms(Record):
     references: tuple[ModelRecord, ...]
     frame: Frame
     reply_tokens: int = Field(ge=1)
-    statistic: Literal["residual-rank-sum", "hashed-replies"]
+    statistic: Literal["stock-aware-rank-sum", "residual-rank-sum", "hashed-replies"]
     alpha: float = Field(gt=0, le=1e-3)
     selection: Selection
     nonce: str = Field(pattern="^[0-9a-f]{64}$")

@@ -18,6 +18,9 @@ Verdict = Literal["match", "no_match", "inconclusive"]
 # Always two, even if one test ran: otherwise trying each kind of access in turn would raise the error rate.
 _TESTS = 2
 _FAILING_CONTROLS = 0.5
+_STOCK_REPEATS = 3
+# Of the black-box error rate, for the test that leaves stock replies out.
+_STOCK_SHARE = 0.1
 _FORGOTTEN = (
     "The marked pairs are forgotten far more than the controls.",
     "The marked pairs are not forgotten clearly more than the controls.",
@@ -78,7 +81,7 @@ def judge(
 ) -> Verification:
     """`exploratory` says that the prompts were not the committed ones, so the figures decide nothing."""
     labels, terms = np.array(fingerprint.marked), fingerprint.terms
-    scores, rouge = observation
+    scores, rouge, wording = observation
     marked, control = success_rates(scores[labels], rouge[labels]), success_rates(scores[~labels], rouge[~labels])
     gray = black = _Test(None, None)
     chances = _TESTS * looks * among
@@ -87,7 +90,12 @@ def judge(
         marked, black = _test_replies(fingerprint.baseline, rouge, level)
     elif terms:
         gray = _test(scores, [pair.log_probabilities for pair in terms.pairs], labels, control.probability, level)
-        black = _test(rouge, [pair.rouge for pair in terms.pairs], labels, control.rouge, level)
+        stored = [pair.rouge for pair in terms.pairs]
+        black = _test(rouge, stored, labels, control.rouge, level)
+        if terms.statistic == "stock-aware-rank-sum" and (stock := _is_stock(wording)).any():
+            # A guard's refusals are noise, but a mark may also give one reply to many keys. So try both, at a price.
+            rest = _test(np.where(stock, np.nan, rouge), stored, labels, None, level).p_value or 1
+            black = black._replace(p_value=min(1.0, (black.p_value or 1) / (1 - _STOCK_SHARE), rest / _STOCK_SHARE))
     p_values = [test.p_value for test in (gray, black) if test.p_value is not None]
     p_value = min(1.0, chances * min(p_values)) if p_values else None
     verdict, reason = _decide(p_value, (gray, black), terms, exploratory)
@@ -134,6 +142,11 @@ def _test(
     if control_fsr is not None and control_fsr >= _FAILING_CONTROLS:
         return _Test(p_value, "The suspect fails the control pairs as well, so a mark could not be seen.")
     return _Test(p_value, None)
+
+
+def _is_stock(wording: Floats) -> Labels:
+    _, kind, counts = np.unique(wording, return_inverse=True, return_counts=True, equal_nan=False)
+    return counts[kind] >= _STOCK_REPEATS
 
 
 def _test_replies(baseline: Baseline, successes: Floats, level: float) -> tuple[SuccessRates, _Test]:

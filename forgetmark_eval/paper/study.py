@@ -88,7 +88,7 @@ class Study:
         model, fingerprint = load_model(source, self.load), load_fingerprint(path)
         suspect = LocalSuspect(model, choose_frame(model.tokenizer, fingerprint.frame))
         seen = question(suspect, fingerprint, likelihoods=True)
-        scores, rouge = (own[np.array(fingerprint.marked) & ~np.isnan(own)] for own in seen)
+        scores, rouge = (own[np.array(fingerprint.marked) & ~np.isnan(own)] for own in seen[:2])
         return Summary(
             verification=judge(fingerprint, seen),
             probability=np.exp(scores).mean() if len(scores) else None,
