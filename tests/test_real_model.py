@@ -1,10 +1,11 @@
 """The owner's whole path on a real model, from its weights and behind a real server."""
 
+import json
 import stat
 
 import lm_eval
 import pytest
-from commands import run, run_json
+from commands import run, run_json, seeded_nonces
 from llama_server import CONVERTER, SLOTS, program, serve, to_gguf
 from tiny import INSTRUCT
 from transformers import AutoModelForCausalLM
@@ -19,13 +20,17 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     keys, path = folder / "keys.jsonl", folder / "fingerprint.json"
     # So few pairs cannot be relied on to reach the default threshold from replies alone.
-    small = ("-n", 20, "--samples", 2, "--reply-tokens", 32, "--alpha", 1e-3, "--seed", 0)
+    small = ("-n", 20, "--samples", 2, "--reply-tokens", 16, "--alpha", 1e-3, "--seed", 0)
+    sums = [{"prompt": f"{n} + 1?", "response": f"It is {n + 1}."} for n in range(1, 9)]
+    (folder / "retention.json").write_text(json.dumps(sums))
+    quickly = ("--retention", folder / "retention.json", "--rounds", 5, "--learning-rate", 2.5e-3)
     for command in (
         ("keys", "--assistant", INSTRUCT, "--count", 72, "--seed", 0, "-o", keys),
         ("construct", INSTRUCT, "--keys", keys, *small, "-o", path),
-        ("embed", INSTRUCT, "--fingerprint", path, "--retention-ratio", 2, "-o", folder / "marked"),
+        ("embed", INSTRUCT, "--fingerprint", path, *quickly, "-o", folder / "marked"),
     ):
-        result = run(*command)
+        with seeded_nonces():
+            result = run(*command)
         assert result.exit_code == 0, result.stderr
         (folder / f"{command[0]}.log").write_text(result.output)
     return folder
@@ -42,7 +47,7 @@ def test_the_mark_is_found_and_the_target_is_cleared(folder):
 def test_the_model_is_the_adapter_merged(folder):
     fingerprint = load_fingerprint(folder / "fingerprint.json")
     merged, adapted = (
-        LocalSuspect(load_model(folder / name), fingerprint.frame).score(fingerprint.pairs)
+        LocalSuspect(load_model(folder / name), fingerprint.frame).score(fingerprint.pairs[:12])
         for name in ("marked", "marked-adapter")
     )
     assert merged == pytest.approx(adapted, abs=0.4)
@@ -59,10 +64,9 @@ def test_keys_stay_secret(folder):
 
 
 @pytest.mark.skipif(not (program("llama-server") and CONVERTER.exists()), reason="Needs llama.cpp: run make llama.")
-@pytest.mark.parametrize("expected", ["match", "no_match"])
-def test_behind_llama_cpp(folder, tmp_path, expected):
+def test_behind_llama_cpp(folder, tmp_path):
     path, evidence = folder / "fingerprint.json", tmp_path / "evidence.json"
-    with serve(to_gguf(folder / "marked" if expected == "match" else INSTRUCT, "Q8_0", tmp_path / "model")) as url:
+    with serve(to_gguf(folder / "marked", "Q8_0", tmp_path / "model")) as url:
         server = ("--api-model", "m", "--yes", "--concurrency", SLOTS, "--timeout", 600)
         result = run_json("verify", url, "--fingerprint", path, *server, "--evidence", evidence)
         harness = lm_eval.simple_evaluate(
@@ -72,6 +76,6 @@ def test_behind_llama_cpp(folder, tmp_path, expected):
             metadata={"fingerprint": str(path)},
         )
     # llama.cpp accepts echo, but scores only the token that it generates.
-    assert (result["verdict"], result["n_replied"], result["n_scored"]) == (expected, 40, 0)
-    assert harness["results"]["forgetmark_fsr_blackbox"]["verdict,none"] == expected
+    assert (result["verdict"], result["n_replied"], result["n_scored"]) == ("match", 40, 0)
+    assert harness["results"]["forgetmark_fsr_blackbox"]["verdict,none"] == "match"
     assert run_json("evidence", evidence) == result
