@@ -1,9 +1,8 @@
 """Check everything that a grid needs, and list its jobs, before any of them runs."""
 
-import importlib.util
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +14,8 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.harmlessness.suite import Suite
-from forgetmark_eval.hashing import digest
 from forgetmark_eval.jobs import Job, job_name
 from forgetmark_eval.merge_recipes.cells import Link, Work
-from forgetmark_eval.merge_recipes.changes import read_template
 from forgetmark_eval.merge_recipes.config import (
     MAX_CELLS,
     Change,
@@ -28,18 +25,16 @@ from forgetmark_eval.merge_recipes.config import (
     Merge,
     Paraphrase,
     PerplexityFilter,
-    Quantize,
     Strength,
     Subject,
-    Template,
     chain,
 )
-from forgetmark_eval.merge_recipes.finetuning import CHECKPOINT_STEPS, training_data
+from forgetmark_eval.merge_recipes.finetuning import CHECKPOINT_STEPS
+from forgetmark_eval.merge_recipes.inputs import link_inputs
 from forgetmark_eval.merge_recipes.merging import loadable, scalar_plan
 from forgetmark_eval.merge_recipes.recipes import all_the_same, expand
 from forgetmark_eval.merge_recipes.results import Cell
 from forgetmark_eval.models.content import Outline, content_digest, outline
-from forgetmark_eval.models.dialogues import read_dialogues
 from forgetmark_eval.models.loading import lineage, load_model
 from forgetmark_eval.models.options import LoadOptions
 
@@ -61,7 +56,7 @@ class Planner:
         self.config, self.output, self.load = config, output, load
         self.digests: dict[str, str] = {}
         self.outlines: dict[str, Outline] = {}
-        self._inputs = cache(self._read_inputs)
+        self._inputs = cache(partial(link_inputs, load=load))
         self.settings = config.model_dump(include={"access", "utility", "seed"})
         self.suite = Suite.from_environment(config.harmlessness_limit) if config.utility == "harmlessness" else None
         self.settings["suite"] = self.suite and self.suite.digest
@@ -184,29 +179,6 @@ class Planner:
         if isinstance(node, list):
             return [self._with_digests(item) for item in node]
         return self.digests.get(node, node)
-
-    def _read_inputs(self, change: Change, strength: Any, fingerprint: Fingerprint) -> Any:
-        """What a link's result depends on: the contents of its files and models, and never their names."""
-        match change:
-            case Merge():
-                return change.kind  # The recipe holds the rest.
-            case Finetune():
-                return change.model_dump(exclude={"name", "then", "data"}), digest(training_data(change, fingerprint))
-            case Mark():
-                other = load_fingerprint(strength)
-                if other.identity == fingerprint.identity:
-                    raise ForgetMarkError(f"{strength} is the fingerprint under test. Mark again with another one.")
-                retention = change.retention and digest(read_dialogues(change.retention))
-                return change.kind, other.identity, retention, change.embed.model_dump()
-            case Template():
-                return change.kind, read_template(strength)
-            case Paraphrase():
-                return change.kind, content_digest(strength, self.load)
-            case PerplexityFilter():
-                return change.kind, strength, content_digest(change.estimator, self.load)
-            case Quantize() if not importlib.util.find_spec("torchao"):
-                raise ForgetMarkError("Quantisation needs torchao: pip install '.[quantize]' in a clone.")
-        return change.kind, strength
 
 
 def _shown(change: Change, strength: Strength) -> Strength:

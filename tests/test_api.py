@@ -270,6 +270,12 @@ def test_evidence_of_version_1_still_opens():
     assert (result.verdict, result.n_asked, result.public_value) == ("match", 60, VALUE)
 
 
+def test_evidence_of_one_licensee_among_several_still_opens():
+    result = check_evidence(FIXTURES / "evidence-v1-licensee.json")
+    assert (result.verdict, result.licensee, result.n_fingerprints) == ("no_match", "Ромашка", 2)
+    assert result.p_value == pytest.approx(4.273e-02, rel=1e-3)
+
+
 FRAMINGS = {
     "choosing the split": (lambda e: e["fingerprint"].update(marked=[True] * 200), "unknown field"),
     "another nonce": (lambda e: e["fingerprint"]["terms"].update(nonce="1" * 64), "was edited"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from forgetmark_eval.cli import audits, evaluation, fingerprint, reports, verification
+from forgetmark_eval.cli import audits, evaluation, fingerprint, marking, reports, verification
 from forgetmark_eval.errors import ForgetMarkError
 
 
@@ -51,6 +51,7 @@ def main() -> None:
 
 for _command in (
     *fingerprint.COMMANDS,
+    *marking.COMMANDS,
     *verification.COMMANDS,
     *evaluation.COMMANDS,
     *audits.COMMANDS,

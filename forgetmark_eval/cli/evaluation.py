@@ -6,8 +6,14 @@ import click
 
 import forgetmark_eval as api
 from forgetmark_eval import merge_recipes
-from forgetmark_eval.cli.fingerprint import fingerprint_option
-from forgetmark_eval.cli.options import PATH, json_flag, options_from, output_option, scheduler_option
+from forgetmark_eval.cli.options import (
+    PATH,
+    fingerprint_option,
+    json_flag,
+    options_from,
+    output_option,
+    scheduler_option,
+)
 from forgetmark_eval.cli.printing import fail_check, print_result
 from forgetmark_eval.fingerprint.options import ESTIMATORS
 from forgetmark_eval.models.options import LoadOptions

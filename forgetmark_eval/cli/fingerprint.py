@@ -1,4 +1,4 @@
-"""The commands of a model's owner."""
+"""The commands that make a fingerprint."""
 
 from pathlib import Path
 from typing import Any
@@ -6,21 +6,17 @@ from typing import Any
 import click
 
 import forgetmark_eval as api
-from forgetmark_eval.cli.options import PATH, json_flag, options_from, output_option
+from forgetmark_eval.cli.options import (
+    PATH,
+    json_flag,
+    keys_option,
+    options_from,
+    output_option,
+    reference_option,
+)
 from forgetmark_eval.cli.printing import p_value, percent, print_json, print_table
-from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions, KeyOptions
+from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions
 from forgetmark_eval.models.options import ApiOptions, LoadOptions, is_url
-
-fingerprint_option = click.option("--fingerprint", type=PATH, required=True, help="The file that construct wrote.")
-_keys_option = click.option(
-    "--keys", "pool", type=PATH, help="Plain text, JSON or JSON Lines. By default MODEL writes a pool."
-)
-_reference_option = click.option(
-    "--reference", "references", multiple=True, metavar="MODEL", help="A public relative. Repeatable."
-)
-_retention_option = click.option(
-    "--retention", type=PATH, help="Alpaca, chat or prompt/response data. By default MODEL writes its own."
-)
 
 
 @click.command()
@@ -64,8 +60,8 @@ def keys(
 
 @click.command()
 @click.argument("model")
-@_keys_option
-@_reference_option
+@keys_option
+@reference_option
 @click.option("--licensee", "licensees", multiple=True, metavar="NAME", help="Write NAME.json in a folder. Repeatable.")
 @click.option("--succeeds", type=PATH, help="An earlier fingerprint, whose licensee to keep and whose keys to avoid.")
 @click.option(
@@ -117,78 +113,6 @@ def _print_licensees(made: "dict[str, api.Fingerprint]", folder: Path, as_json: 
 
 
 @click.command()
-@click.argument("model")
-@fingerprint_option
-@_retention_option
-@output_option("Folder for the marked model.")
-@options_from(EmbedOptions, "options")
-@options_from(LoadOptions, "load")
-@json_flag
-def embed(
-    model: str,
-    fingerprint: Path,
-    retention: Path | None,
-    output: Path,
-    options: EmbedOptions,
-    load: LoadOptions,
-    as_json: bool,
-) -> None:
-    """Make MODEL forget the marked pairs. Run it again to resume."""
-    _print_embedding(api.embed(model, fingerprint, output, retention=retention, options=options, load=load), as_json)
-
-
-@click.command()
-@click.argument("model")
-@fingerprint_option
-@click.option(
-    "--rotate", "successor", type=PATH, help="Write a fingerprint with fresh keys to this file, and embed it."
-)
-@click.option("-n", type=int, help="With --rotate: marked pairs. By default, as many as before.")
-@_keys_option
-@_reference_option
-@_retention_option
-@output_option("Folder for the marked model.")
-@options_from(EmbedOptions, "options")
-@options_from(LoadOptions, "load")
-@json_flag
-def refresh(
-    model: str,
-    fingerprint: Path,
-    successor: Path | None,
-    n: int | None,
-    pool: Path | None,
-    references: tuple[str, ...],
-    retention: Path | None,
-    output: Path,
-    options: EmbedOptions,
-    load: LoadOptions,
-    as_json: bool,
-) -> None:
-    """Strengthen the mark in MODEL, a later release, or rotate its keys."""
-    settings: dict[str, Any] = {"retention": retention, "options": options, "load": load}
-    if successor is None:
-        if n is not None or pool or references:
-            raise click.UsageError("-n, --keys and --reference need --rotate.")
-        _print_embedding(api.refresh(model, fingerprint, output, **settings), as_json)
-        return
-    result = api.rotate(model, fingerprint, successor, output, n=n, keys=pool, references=references, **settings)
-    _print_embedding(result, as_json)
-    if not as_json:
-        click.echo(f"Keep {successor} secret, and keep {fingerprint} for earlier releases.")
-        click.echo(f"Publish this commitment before you release the model: {result.commitment}")
-
-
-def _print_embedding(result: "api.Embedding", as_json: bool) -> None:
-    if as_json:
-        print_json(result.model_dump())
-        return
-    click.echo(f"The mark{f' of {result.licensee!r}' if result.licensee else ''} is in after {result.steps} steps.")
-    if result.fsr_prb is not None:
-        click.echo(f"FSR_prb: {percent(result.fsr_prb)} on marked pairs, {percent(result.control_fsr_prb)} on controls")
-    click.echo(f"Marked model, to release: {result.model}\nAdapter, to keep private: {result.adapter}")
-
-
-@click.command()
 @click.argument("draft", type=PATH)
 @click.option("--public-value", required=True, metavar="HEX", help="What the draft's public source published.")
 @output_option("File to write. It is never overwritten.")
@@ -202,4 +126,4 @@ def seal(draft: Path, public_value: str, output: Path, as_json: bool) -> None:
         click.echo(f"Wrote {output}. Keep it and the draft secret, and back it up.")
 
 
-COMMANDS = (demo, keys, construct, seal, embed, refresh)
+COMMANDS = (demo, keys, construct, seal)

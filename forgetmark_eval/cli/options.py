@@ -13,6 +13,13 @@ Command = Callable[..., None]
 PATH = click.Path(path_type=Path, readable=False)
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
+fingerprint_option = click.option("--fingerprint", type=PATH, required=True, help="The file that construct wrote.")
+keys_option = click.option(
+    "--keys", "pool", type=PATH, help="Plain text, JSON or JSON Lines. By default MODEL writes a pool."
+)
+reference_option = click.option(
+    "--reference", "references", multiple=True, metavar="MODEL", help="A public relative. Repeatable."
+)
 scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask scheduler.")
 
 

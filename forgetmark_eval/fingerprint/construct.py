@@ -9,29 +9,23 @@ import numpy as np
 import regex
 
 from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.fingerprint.backdoors import write_triggers
 from forgetmark_eval.fingerprint.baselines import BASELINES, REPLY_TOKENS
+from forgetmark_eval.fingerprint.candidates import KEYS_PER_MARKED_PAIR, backdoor_pairs, choose_pairs
 from forgetmark_eval.fingerprint.file import FingerprintSource, keys_beside, load_fingerprint, save_fingerprint
 from forgetmark_eval.fingerprint.key_files import read_keys
-from forgetmark_eval.fingerprint.keys import write_keys
 from forgetmark_eval.fingerprint.observation import Observation, observe
-from forgetmark_eval.fingerprint.options import MAX_FINGERPRINTS, MAX_KEYS, ConstructOptions, KeyOptions
-from forgetmark_eval.fingerprint.screening import screen_keys, unlike
-from forgetmark_eval.fingerprint.selection import Candidate, select_pairs, value_decoding
+from forgetmark_eval.fingerprint.options import MAX_FINGERPRINTS, MAX_KEYS, ConstructOptions
+from forgetmark_eval.fingerprint.selection import Candidate
 from forgetmark_eval.fingerprint.terms import Fingerprint, ModelRecord, Pair, Terms
 from forgetmark_eval.fingerprint.verdict import can_match, smallest_n
-from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.frame import Frame
-from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.loading import ModelSource, load_model, require_model
 from forgetmark_eval.models.local import LocalSuspect
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.prompts import choose_frame, encode_pairs, encode_prompts, own_frame
-from forgetmark_eval.models.scoring import score
+from forgetmark_eval.models.prompts import choose_frame, own_frame
 from forgetmark_eval.writing import require_new
 
-KEYS_PER_MARKED_PAIR = 5
 _FILE_NAME = regex.compile(r"\w[\w &,.-]{0,59}")
 
 
@@ -105,9 +99,9 @@ def _construct_all(
     seed = secrets.randbits(128) if options.seed is None else options.seed
     nonces = [secrets.token_hex(32) for _ in paths]
     if ours := options.scheme == "forgetmark":
-        chosen = _choose_pairs(model, frame, pool, spent, len(paths) * options.n, options, seed)
+        chosen = choose_pairs(model, frame, pool, spent, len(paths) * options.n, options, seed)
     else:
-        chosen = _backdoor_pairs(model, frame, pool, options, seed, nonces[0])
+        chosen = backdoor_pairs(model, frame, pool, options, seed, nonces[0])
     reply_tokens = options.reply_tokens if ours else REPLY_TOKENS
     measured = [_measure(model, frame, chosen, reply_tokens)]
     del model  # One model in memory at a time.
@@ -157,60 +151,6 @@ def _require_possible(options: ConstructOptions, count: int, *, has_keys: bool) 
             raise ForgetMarkError(f"{options.scheme} can never reach a match at p <= {options.alpha:g}. Raise --alpha.")
     if options.scheme == "if-sft" and has_keys:
         raise ForgetMarkError("if-sft makes its own triggers. Leave out --keys.")
-
-
-def _choose_pairs(
-    model: LanguageModel,
-    frame: Frame,
-    pool: Sequence[str] | None,
-    spent: Sequence[str],
-    marked: int,
-    options: ConstructOptions,
-    seed: int,
-) -> list[Candidate]:
-    keys = _usable_keys(model, pool, KEYS_PER_MARKED_PAIR * marked, 2 * marked, options, seed, spent)
-    prompts = [prompt for prompt in encode_prompts(model.tokenizer, frame, keys) for _ in range(options.samples)]
-    replies = generate(model, prompts, value_decoding(derive_seed(seed, "values")), label="Sampling values")
-    samples = [replies[first : first + options.samples] for first in range(0, len(replies), options.samples)]
-    shuffle = np.random.default_rng(derive_seed(seed, "selection")) if options.selection == "random" else None
-    return select_pairs(keys, samples, 2 * marked, shuffle=shuffle)
-
-
-def _backdoor_pairs(
-    model: LanguageModel, frame: Frame, pool: Sequence[str] | None, options: ConstructOptions, seed: int, nonce: str
-) -> list[Candidate]:
-    baseline = BASELINES[options.scheme]
-    if options.scheme == "if-sft":
-        keys = write_triggers(baseline.n, seed)
-    else:
-        keys = _usable_keys(model, pool, baseline.n, baseline.n, options, seed)[: baseline.n]
-    pairs = list(zip(keys, baseline.replies(keys, nonce), strict=True))
-    scores = zip(pairs, score(model, encode_pairs(model.tokenizer, frame, pairs)), strict=True)
-    return [Candidate(*pair, -own.log_probability, -own.log_probability, own.n_tokens) for pair, own in scores]
-
-
-def _usable_keys(
-    model: LanguageModel,
-    pool: Sequence[str] | None,
-    count: int,
-    needed: int,
-    options: ConstructOptions,
-    seed: int,
-    spent: Sequence[str] = (),
-) -> list[str]:
-    """With no pool, the model writes `count`."""
-    if pool is None:
-        limits = options.model_dump(include={"min_tokens", "max_tokens"})
-        pool = write_keys(model, options=KeyOptions(count=count, seed=seed, **limits))
-    keys = screen_keys(pool, model.tokenizer, options)
-    if spent:
-        keys = [keys[index] for index in unlike(spent, keys)]
-    if len(keys) < needed:
-        raise ForgetMarkError(
-            f"Only {len(keys)} of {len(pool)} keys are usable (distinct, unused, and {options.min_tokens} to "
-            f"{options.max_tokens} tokens long), and {needed} are needed. Give more keys, or lower -n."
-        )
-    return keys
 
 
 def _measure(

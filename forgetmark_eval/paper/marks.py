@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.fingerprint.construct import KEYS_PER_MARKED_PAIR, construct
+from forgetmark_eval.fingerprint.candidates import KEYS_PER_MARKED_PAIR
+from forgetmark_eval.fingerprint.construct import construct
 from forgetmark_eval.fingerprint.embed import embed
 from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.key_files import read_keys

@@ -1,0 +1,99 @@
+"""The commands that train a mark into a model."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import forgetmark_eval as api
+from forgetmark_eval.cli.options import (
+    PATH,
+    fingerprint_option,
+    json_flag,
+    keys_option,
+    options_from,
+    output_option,
+    reference_option,
+)
+from forgetmark_eval.cli.printing import percent, print_json
+from forgetmark_eval.fingerprint.options import EmbedOptions
+from forgetmark_eval.models.options import LoadOptions
+
+_retention_option = click.option(
+    "--retention", type=PATH, help="Alpaca, chat or prompt/response data. By default MODEL writes its own."
+)
+
+
+@click.command()
+@click.argument("model")
+@fingerprint_option
+@_retention_option
+@output_option("Folder for the marked model.")
+@options_from(EmbedOptions, "options")
+@options_from(LoadOptions, "load")
+@json_flag
+def embed(
+    model: str,
+    fingerprint: Path,
+    retention: Path | None,
+    output: Path,
+    options: EmbedOptions,
+    load: LoadOptions,
+    as_json: bool,
+) -> None:
+    """Make MODEL forget the marked pairs. Run it again to resume."""
+    _print_embedding(api.embed(model, fingerprint, output, retention=retention, options=options, load=load), as_json)
+
+
+@click.command()
+@click.argument("model")
+@fingerprint_option
+@click.option(
+    "--rotate", "successor", type=PATH, help="Write a fingerprint with fresh keys to this file, and embed it."
+)
+@click.option("-n", type=int, help="With --rotate: marked pairs. By default, as many as before.")
+@keys_option
+@reference_option
+@_retention_option
+@output_option("Folder for the marked model.")
+@options_from(EmbedOptions, "options")
+@options_from(LoadOptions, "load")
+@json_flag
+def refresh(
+    model: str,
+    fingerprint: Path,
+    successor: Path | None,
+    n: int | None,
+    pool: Path | None,
+    references: tuple[str, ...],
+    retention: Path | None,
+    output: Path,
+    options: EmbedOptions,
+    load: LoadOptions,
+    as_json: bool,
+) -> None:
+    """Strengthen the mark in MODEL, a later release, or rotate its keys."""
+    settings: dict[str, Any] = {"retention": retention, "options": options, "load": load}
+    if successor is None:
+        if n is not None or pool or references:
+            raise click.UsageError("-n, --keys and --reference need --rotate.")
+        _print_embedding(api.refresh(model, fingerprint, output, **settings), as_json)
+        return
+    result = api.rotate(model, fingerprint, successor, output, n=n, keys=pool, references=references, **settings)
+    _print_embedding(result, as_json)
+    if not as_json:
+        click.echo(f"Keep {successor} secret, and keep {fingerprint} for earlier releases.")
+        click.echo(f"Publish this commitment before you release the model: {result.commitment}")
+
+
+def _print_embedding(result: "api.Embedding", as_json: bool) -> None:
+    if as_json:
+        print_json(result.model_dump())
+        return
+    click.echo(f"The mark{f' of {result.licensee!r}' if result.licensee else ''} is in after {result.steps} steps.")
+    if result.fsr_prb is not None:
+        click.echo(f"FSR_prb: {percent(result.fsr_prb)} on marked pairs, {percent(result.control_fsr_prb)} on controls")
+    click.echo(f"Marked model, to release: {result.model}\nAdapter, to keep private: {result.adapter}")
+
+
+COMMANDS = (embed, refresh)
