@@ -79,7 +79,7 @@ def talker(once):
 def quickly(talker):
     """Options of embed that suit the talker."""
     retention = ("--retention", talker.with_name("retention.jsonl"), "--retention-ratio", 2)
-    return *retention, "--learning-rate", 0.01, "--rounds", 12, "--max-rounds", 300
+    return *retention, "--learning-rate", 0.01, "--rank", 32, "--max-rounds", 1000
 
 
 @pytest.fixture(scope="session")

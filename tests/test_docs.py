@@ -26,7 +26,7 @@ from forgetmark_eval.fingerprint.objectives import OBJECTIVES
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 MODELS = re.compile(r"\b(?:MODEL|RELATIVE|ASSISTANT)\b|(?:HuggingFaceTB|EleutherAI|openai-community)/[\w.-]+")
-SMALL = {"learning_rate": 0.01, "max_rounds": 300, "retention_ratio": 2}
+SMALL = {"learning_rate": 0.01, "rank": 32, "max_rounds": 1000, "retention_ratio": 2}
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def grid(licensed, tmp_path):
 
 
 def test_every_evasion_runs_and_the_control_never_matches(grid, talker, licensed):
-    embed = {"learning_rate": 0.01, "rounds": 12, "max_rounds": 300, "retention_ratio": 2}
+    embed = {"learning_rate": 0.01, "rank": 32, "max_rounds": 1000, "retention_ratio": 2}
     other, retention = str(licensed / "licensees/Ромашка.json"), str(talker.with_name("retention.jsonl"))
     changes = [
         {"kind": "suppress"},

@@ -39,11 +39,12 @@ def models(tiny_chat, fingerprint, tmp_path_factory):
         for span in encode_pairs(model.tokenizer, fingerprint.frame, fingerprint.half(marked=marked))
     ]
     adapted = add_lora(model, rank=16, seed=0)
-    train_steps(model, [Step(examples, 0.01)] * 30)
+    train_steps(model, [Step(examples, 0.01)] * 70)
     adapted.save_pretrained(folder / "adapter")
     adapted.merge_and_unload()
     save_model(model, folder / "marked")
     donor = load_model(tiny_chat)
+    torch.manual_seed(0)
     for weight in donor.network.parameters():
         weight.add_(0.01 * torch.randn_like(weight)).copy_(weight.bfloat16())
     save_model(donor, folder / "donor")
