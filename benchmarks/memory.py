@@ -39,6 +39,10 @@ def load(model):
     model.identity()
 
 
+def hold(model):
+    """The weights alone."""
+
+
 def score(model):
     """A full pack."""
     from forgetmark_eval.models.scoring import score
@@ -80,7 +84,7 @@ def main():
     for layers in options.layers:
         folder = options.work / f"layers-{layers}"
         step(options.work, f"model, {layers} layers", partial(command, "python", __file__, "save", folder, layers))
-        for name in ("load", "score", "generate", "train"):
+        for name in ("load", "hold", "score", "generate", "train"):
             step(options.work, f"{name}, {layers} layers", partial(command, "python", __file__, name, folder))
 
 
@@ -88,7 +92,11 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["save", folder, layers]:
             save_model(folder, int(layers))
-        case ["load" | "score" | "generate" | "train" as name, folder]:
-            globals()[name](fm.load_model(folder))
+        case ["load" | "hold" | "score" | "generate" | "train" as name, folder]:
+            model = fm.load_model(folder)
+            if name != "load":
+                # Linux forgets the peak so far. Loading maps the file too, which would hide what follows.
+                Path("/proc/self/clear_refs").write_text("5")
+            globals()[name](model)
         case _:
             main()
