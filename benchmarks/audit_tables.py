@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from forgetmark_eval.audits import AuditConfig, run_audit
+from forgetmark_eval import audits
 from forgetmark_eval.cli.printing import print_result
 
 MODEL = "EleutherAI/pythia-70m"
@@ -53,9 +53,11 @@ def main():
     options = parser.parse_args()
     for name, settings in configs(options.data).items():
         if name in (options.only or [name]):
-            config = AuditConfig(**{"model": MODEL, "data": sst2(options.data)} | settings | options.set)
+            config = audits.AuditConfig(**{"model": MODEL, "data": sst2(options.data)} | settings | options.set)
             print(f"\n# {name}", flush=True)
-            audit = run_audit(config, options.work / name, cache=options.work / "cache", scheduler=options.scheduler)
+            audit = audits.run_audit(
+                config, options.work / name, cache=options.work / "cache", scheduler=options.scheduler
+            )
             print_result(audit, as_json=False)
 
 
