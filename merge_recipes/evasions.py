@@ -65,7 +65,8 @@ def paraphrase(writer: LanguageModel, questions: Sequence[str], seed: int) -> li
     """A question stays as it is if the writer, after a few attempts, has only copied it."""
     rewritten: dict[str, str] = {}
     for attempt in range(_ATTEMPTS):
-        left = [question for question in questions if question not in rewritten]
+        if not (left := [question for question in questions if question not in rewritten]):
+            break
         prompts = encode(writer.tokenizer, BARE, [f"{_SHOWN}Question: {own}\nIn other words:" for own in left])
         decoding = Decoding(48, temperature=0.7, top_p=0.9, seed=seed + attempt, stop=re.compile("\n"))
         for question, reply in zip(left, generate(writer, prompts, decoding), strict=True):

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +37,7 @@ def finetune(
     change: Finetune,
     dialogues: Sequence[Dialogue],
     check: Callable[[int, Served], None],
-    checkpoint: Path | None = None,
+    checkpoint: Path,
 ) -> None:
     """One run, which calls `check` at each of the chosen steps. If more changes follow, they get a copy."""
     model, spans, last = served.model, _training_spans(served, change, dialogues), max(change.steps)
@@ -57,8 +56,8 @@ def finetune(
             check(step, snapshot() if change.then else served)
         if step == last:
             return []
-        first, end = list(pairwise(ends))[round_number]
-        batches = order[first * change.batch_size : end * change.batch_size].reshape(-1, change.batch_size)
+        end = ends[round_number + 1]
+        batches = order[step * change.batch_size : end * change.batch_size].reshape(-1, change.batch_size)
         return [Step([Example(spans[i], mean_nll, 1 / len(own)) for i in own], change.learning_rate) for own in batches]
 
     worth_saving = checkpoint if last > CHECKPOINT_STEPS else None

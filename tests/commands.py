@@ -13,7 +13,7 @@ LICENSEES = ("Acme", "Borealis Ltd.", "Ромашка")
 
 
 def seeded_nonces(first=0):
-    """Makes the splits of `construct` repeat, so that no test passes or fails by chance."""
+    """Seeds `construct`. The split also hashes the model's path, so it still varies for a temporary model."""
     numbers = count(first)
     source = SimpleNamespace(token_hex=lambda _: f"{next(numbers):064}", randbits=lambda _: next(numbers))
     return patch("forgetmark_eval.fingerprint.construct.secrets", source)

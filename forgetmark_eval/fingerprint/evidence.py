@@ -31,10 +31,13 @@ class Procedure(Record):
     """How the suspect was asked, for whoever wants to ask it again."""
 
     def run(self, suspect: Suspect, fingerprint: Fingerprint) -> Verification:
-        test = self.model_dump(include={"likelihoods", "among"})
         if self.in_looks:
-            return examine_in_looks(suspect, fingerprint, max_keys=self.max_keys, **test)
-        return examine(suspect, fingerprint, exploratory=self.exploratory, **test)
+            return examine_in_looks(
+                suspect, fingerprint, likelihoods=self.likelihoods, max_keys=self.max_keys, among=self.among
+            )
+        return examine(
+            suspect, fingerprint, likelihoods=self.likelihoods, exploratory=self.exploratory, among=self.among
+        )
 
 
 class _Transcript(Record):
