@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from forgetmark_eval import audits
-from forgetmark_eval.cli.printing import print_result
+from forgetmark_eval.cli.printing import show_result
 
 MODEL = "EleutherAI/pythia-70m"
 SWEEP = [(a, 1 - a, 0.5, 0.5) for a in (0.01, 0.05, 0.3)] + [(0.05, 0.95, 0.8, 0.2)]
@@ -58,7 +58,7 @@ def main():
             audit = audits.run_audit(
                 config, options.work / name, cache=options.work / "cache", scheduler=options.scheduler
             )
-            print_result(audit, as_json=False)
+            show_result(audit)
 
 
 if __name__ == "__main__":

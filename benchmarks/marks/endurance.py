@@ -5,7 +5,7 @@ from pathlib import Path
 
 import forgetmark_eval as fm
 from benchmarks.common import BASE, INSTRUCT, LARGER, QUICK
-from forgetmark_eval.cli.printing import print_result
+from forgetmark_eval.cli.printing import show_result
 from forgetmark_eval.fingerprint.embed.marking import plan_mark
 from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
 from forgetmark_eval.harmlessness.drift import divergence, record_replies
@@ -85,7 +85,7 @@ def main():
             subjects, changes, more = settings()
             config = GridConfig(fingerprints=subjects, changes=changes, **more)
             print(f"\n# {name}", flush=True)
-            print_result(run_grid(config, options.work / name), as_json=False)
+            show_result(run_grid(config, options.work / name))
 
 
 if __name__ == "__main__":

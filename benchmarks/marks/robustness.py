@@ -7,7 +7,7 @@ import torch
 
 import forgetmark_eval as fm
 from benchmarks.common import BASE, INSTRUCT, step
-from forgetmark_eval.cli.printing import print_result
+from forgetmark_eval.cli.printing import show_result
 from forgetmark_eval.merge_recipes import GridConfig, run_grid
 from forgetmark_eval.models.engine.kernels import has_native_bfloat16
 
@@ -60,7 +60,7 @@ def main():
                 mark_base(options.work / "base")
             print(f"\n# {name}", flush=True)
             config, load = GridConfig(**settings), fm.LoadOptions(dtype=dtype)
-            print_result(run_grid(config, options.work / name, scheduler=options.scheduler, load=load), as_json=False)
+            show_result(run_grid(config, options.work / name, scheduler=options.scheduler, load=load))
     fm.write_report(options.work)
 
 

@@ -17,7 +17,7 @@ import forgetmark_eval as fm
 from benchmarks.audits.tables import MODEL, sst2, stages
 from benchmarks.common import BASE, INSTRUCT, command, step
 from benchmarks.replay_server import replaying
-from forgetmark_eval.cli.printing import print_table
+from forgetmark_eval.cli.printing import table
 from forgetmark_eval.files.dialogues import read_dialogues
 
 
@@ -222,7 +222,7 @@ def main():
             for interface, run in runs.items():
                 ratio = f"{baseline / run['wall']:.1f}" if baseline else "-"
                 rows.append((name, size, interface, f"{run['wall']:.2f}", f"{run['peak_gib']:.1f}", ratio))
-    print_table(rows)
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,13 @@ from typing import Any
 import click
 
 from forgetmark_eval import audits
-from forgetmark_eval.cli.options import PATH, json_flag, options_from, output_option, scheduler_option
-from forgetmark_eval.cli.printing import fail_check, print_result
+from forgetmark_eval.cli.group import main
+from forgetmark_eval.cli.options import PATH, options_from, output_option, scheduler_option
+from forgetmark_eval.cli.printing import (
+    fail_check,
+    json_flag,
+    show_result,
+)
 from forgetmark_eval.models.options import LoadOptions
 
 _IMPORT_BYTES = 2**29
@@ -21,15 +26,15 @@ _fail_above = click.option(
 )
 
 
-@click.command()
+@main.command()
 @click.argument("config", type=PATH)
 @output_option("Folder for the published stages.")
 @options_from(LoadOptions, "load")
 @json_flag
-def cascade(config: Path, output: Path, load: LoadOptions, as_json: bool) -> None:
+def cascade(config: Path, output: Path, load: LoadOptions) -> None:
     """Serve deletion requests. Add requests and run again to continue."""
     result = audits.run_cascade(config, output, load=load)
-    print_result(result, as_json)
+    show_result(result)
     if names := [stage.name for stage in result.stages if stage.mechanism in stage.over_capacity]:
         fail_check(
             f"No mechanism had the capacity for {', '.join(names)}. Unlearn more gently, add retrain to the "
@@ -37,7 +42,7 @@ def cascade(config: Path, output: Path, load: LoadOptions, as_json: bool) -> Non
         )
 
 
-@click.group()
+@main.group()
 def audit() -> None:
     """Measure what a sequence of unlearned models leaks."""
 
@@ -50,9 +55,9 @@ def audit() -> None:
 @_fail_above
 @options_from(LoadOptions, "load")
 @json_flag
-def run(as_json: bool, **arguments: Any) -> None:
+def run(**arguments: Any) -> None:
     """Train shadow models, score every stage, and audit."""
-    _finish(audits.run_audit(**arguments), as_json)
+    _finish(audits.run_audit(**arguments))
 
 
 @audit.command()
@@ -68,7 +73,7 @@ def run(as_json: bool, **arguments: Any) -> None:
 @click.option("-o", "--output", type=PATH, help="Folder for the result and each example's risk.")
 @_fail_above
 @json_flag
-def scores(files: tuple[Path, ...], stages: tuple[str, ...], output: Path | None, as_json: bool, **attack: Any) -> None:
+def scores(files: tuple[Path, ...], stages: tuple[str, ...], output: Path | None, **attack: Any) -> None:
     """Audit tables of scores, or lm-eval's logged samples."""
     # SciPy's OpenBLAS retries for ever if it loads with too little memory. It wants more for each thread, and our
     # matrices are too narrow to gain from threads. So take one, and raise MemoryError first.
@@ -78,22 +83,19 @@ def scores(files: tuple[Path, ...], stages: tuple[str, ...], output: Path | None
     result = audits.audit_scores(files, stages=order, **attack)
     if output:
         audits.save_audit(result, output)
-    _finish(result, as_json)
+    _finish(result)
 
 
 @audit.command()
 @output_option("Folder for the data, the config and the result.", "runs/audit-example")
 @options_from(LoadOptions, "load")
 @json_flag
-def example(output: Path, load: LoadOptions, as_json: bool) -> None:
+def example(output: Path, load: LoadOptions) -> None:
     """Run a small audit on generated data."""
-    _finish(audits.run_audit(audits.write_example(output), output, load=load), as_json)
+    _finish(audits.run_audit(audits.write_example(output), output, load=load))
 
 
-def _finish(result: "audits.Audit", as_json: bool) -> None:
-    print_result(result, as_json, omit={"plots"})
+def _finish(result: "audits.Audit") -> None:
+    show_result(result, omit={"plots"})
     if result.gate and result.gate.outcome != "pass":
         fail_check(result.gate.reason, decided=result.gate.outcome == "fail")
-
-
-COMMANDS = (cascade, audit)

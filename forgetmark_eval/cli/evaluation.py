@@ -7,41 +7,46 @@ import click
 
 import forgetmark_eval as api
 from forgetmark_eval import merge_recipes
+from forgetmark_eval.cli.group import main
 from forgetmark_eval.cli.options import (
     PATH,
     fingerprint_option,
-    json_flag,
     options_from,
     output_option,
     scheduler_option,
     scheme_option,
 )
-from forgetmark_eval.cli.printing import fail_check, print_json, print_result
+from forgetmark_eval.cli.printing import (
+    fail_check,
+    json_flag,
+    show,
+    show_result,
+)
 from forgetmark_eval.fingerprint.options import ESTIMATORS
 from forgetmark_eval.models.options import LoadOptions
 
 _result_option = click.option("-o", "--output", type=PATH, help="Folder for the result, which report reads.")
 
 
-@click.command()
+@main.command()
 @click.argument("config", type=PATH)
 @output_option("Folder for the results, the recipes and the cache.")
 @scheduler_option
 @click.option("--dry-run", is_flag=True, help="List the cells, and the memory and disk that they need.")
 @options_from(LoadOptions, "load")
 @json_flag
-def grid(config: Path, output: Path, scheduler: str | None, dry_run: bool, load: LoadOptions, as_json: bool) -> None:
+def grid(config: Path, output: Path, scheduler: str | None, dry_run: bool, load: LoadOptions) -> None:
     """Check the mark after merges and other changes."""
     if dry_run:
-        print_result(merge_recipes.plan_grid(config, output, load=load), as_json)
+        show_result(merge_recipes.plan_grid(config, output, load=load))
         return
     result = merge_recipes.run_grid(config, output, scheduler=scheduler, load=load)
-    print_result(result, as_json)
+    show_result(result)
     if failed := sum(bool(cell.error) for cell in result.cells):
         raise click.ClickException(f"{failed} of {len(result.cells)} cells failed. Run again to retry them.")
 
 
-@click.command()
+@main.command()
 @click.argument("model")
 @click.option("--before", metavar="MODEL", help="The unmarked model, for paired differences.")
 @click.option("--limit", type=click.IntRange(1), help="Use the first examples of each task only.")
@@ -59,12 +64,12 @@ def grid(config: Path, output: Path, scheduler: str | None, dry_run: bool, load:
 @_result_option
 @options_from(LoadOptions, "load")
 @json_flag
-def harmlessness(max_drop: float | None, as_json: bool, **arguments: Any) -> None:
+def harmlessness(max_drop: float | None, **arguments: Any) -> None:
     """Run the 18 zero-shot tasks on MODEL."""
     if max_drop is not None and not arguments["before"]:
         raise click.UsageError("--max-drop needs --before.")
     result = api.measure_harmlessness(**arguments)
-    print_result(result, as_json)
+    show_result(result)
     if max_drop is not None:
         check = result.check_drop(max_drop)
         if check.outcome != "passed":
@@ -72,7 +77,7 @@ def harmlessness(max_drop: float | None, as_json: bool, **arguments: Any) -> Non
         click.echo(check.message, err=True)
 
 
-@click.command()
+@main.command()
 @click.argument("model")
 @fingerprint_option
 @click.option("--before", metavar="MODEL", help="The unmarked model. [default: the one that the fingerprint names]")
@@ -82,34 +87,30 @@ def harmlessness(max_drop: float | None, as_json: bool, **arguments: Any) -> Non
 @_result_option
 @options_from(LoadOptions, "load")
 @json_flag
-def stealth(as_json: bool, **arguments: Any) -> None:
+def stealth(**arguments: Any) -> None:
     """Measure how easily a thief could notice the mark in MODEL."""
-    print_result(api.measure_stealth(**arguments), as_json)
+    show_result(api.measure_stealth(**arguments))
 
 
-@click.command()
+@main.command()
 @click.argument("config", type=PATH)
 @output_option("Folder for the tables, the marks and the cache. Keep it private.")
 @options_from(LoadOptions, "load")
 @json_flag
-def tables(config: Path, output: Path, load: LoadOptions, as_json: bool) -> None:
+def tables(config: Path, output: Path, load: LoadOptions) -> None:
     """Make the paper's Tables 1 to 7. Run it again to resume."""
-    print_result(api.make_tables(config, output, load=load), as_json)
+    show_result(api.make_tables(config, output, load=load))
 
 
-@click.command()
+@main.command()
 @click.argument("results", type=PATH)
 @scheme_option
 @json_flag
-def report(results: Path, as_json: bool) -> None:
+def report(results: Path) -> None:
     """Write one HTML page for a folder of RESULTS, or for a file of evidence or of verify --json."""
     page = api.write_report(results)
-    if as_json:
-        print_json({"report": str(page)})
-    elif page == results / "report.html":
-        click.echo(f"Wrote {page}. Its figures and tables are in a folder called report, beside each result.")
+    if page == results / "report.html":
+        note = "Its figures and tables are in a folder called report, beside each result."
     else:
-        click.echo(f"Wrote {page}. It holds no key, so you can hand it over.")
-
-
-COMMANDS = (harmlessness, stealth, grid, tables, report)
+        note = "It holds no key, so you can hand it over."
+    show({"report": str(page)}, f"Wrote {page}. {note}")

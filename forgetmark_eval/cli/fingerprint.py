@@ -6,49 +6,46 @@ from typing import Any
 import click
 
 import forgetmark_eval as api
-from forgetmark_eval.cli.options import PATH, json_flag, keys_option, options_from, output_option, reference_option
-from forgetmark_eval.cli.printing import p_value, percent, print_json, print_table
+from forgetmark_eval.cli.group import main
+from forgetmark_eval.cli.options import PATH, keys_option, options_from, output_option, reference_option
+from forgetmark_eval.cli.printing import (
+    json_flag,
+    show,
+    table,
+    verdict_table,
+)
 from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.suspects.options import ApiOptions, is_url
 
 
-@click.command()
+@main.command()
 @output_option("Folder for the fingerprint and the marked model.", "runs/demo")
 @options_from(LoadOptions, "load")
 @json_flag
-def demo(output: Path, load: LoadOptions, as_json: bool) -> None:
+def demo(output: Path, load: LoadOptions) -> None:
     """Mark a small model, then verify it and two unmarked ones."""
     results = api.run_demo(output, load=load)
-    if as_json:
-        print_json({name: result.model_dump() for name, result in results.items()})
-        return
-    rows = [
-        (name, percent(result.fsr), percent(result.control_fsr), p_value(result.p_value), result.verdict)
-        for name, result in results.items()
-    ]
-    print_table([("Suspect", "FSR", "Control FSR", "p-value", "Verdict"), *rows])
+    show({name: result.model_dump() for name, result in results.items()}, verdict_table("Suspect", results))
 
 
-@click.command()
+@main.command()
 @click.option("--assistant", required=True, metavar="MODEL", help="The model, or a server's URL, that writes them.")
 @output_option("File to write, one key a line.", "keys.jsonl")
 @options_from(KeyOptions, "options")
 @options_from(LoadOptions, "load")
 @options_from(ApiOptions, "api")
 @json_flag
-def keys(assistant: str, output: Path, as_json: bool, **settings: Any) -> None:
+def keys(assistant: str, output: Path, **settings: Any) -> None:
     """Write and screen a secret pool of questions."""
     if is_url(assistant):
         click.echo("The server's operator will know every key that it writes.", err=True)
-    written = api.write_keys(assistant, output, **settings)
-    if as_json:
-        print_json({"keys": str(output), "count": len(written)})
-    else:
-        click.echo(f"Wrote {len(written)} keys to {output}. Delete any line that you would not want forgotten.")
+    count = len(api.write_keys(assistant, output, **settings))
+    advice = "Delete any line that you would not want forgotten."
+    show({"keys": str(output), "count": count}, f"Wrote {count} keys to {output}. {advice}")
 
 
-@click.command()
+@main.command()
 @click.argument("model")
 @keys_option
 @reference_option
@@ -59,50 +56,41 @@ def keys(assistant: str, output: Path, as_json: bool, **settings: Any) -> None:
 @options_from(LoadOptions, "load")
 @json_flag
 def construct(
-    model: str, licensees: tuple[str, ...], succeeds: Path | None, output: Path | None, as_json: bool, **settings: Any
+    model: str, licensees: tuple[str, ...], succeeds: Path | None, output: Path | None, **settings: Any
 ) -> None:
     """Select pairs for MODEL, and split them into marked and controls."""
     if licensees:
         if succeeds:
             raise click.UsageError("--succeeds keeps the licensee. Leave out --licensee.")
         folder = output or Path("licensees")
-        _print_licensees(api.construct_licensees(model, licensees, folder, **settings), folder, as_json)
+        _print_licensees(api.construct_licensees(model, licensees, folder, **settings), folder)
         return
     made = api.construct(model, output := output or Path("fingerprint.json"), succeeds=succeeds, **settings)
     commitment, marked, controls = made.commitment, made.marked.count(True), made.marked.count(False)
-    if as_json:
-        print_json({"fingerprint": str(output), "n_marked": marked, "n_control": controls, "commitment": commitment})
-    elif made.is_draft:
-        click.echo(f"Wrote a draft of {marked + controls} pairs to {output}. Publish this commitment now: {commitment}")
-        click.echo("When the public value has appeared, give it to forgetmark seal.")
+    data = {"fingerprint": str(output), "n_marked": marked, "n_control": controls, "commitment": commitment}
+    if made.is_draft:
+        wrote = f"Wrote a draft of {marked + controls} pairs to {output}. Publish this commitment now: {commitment}"
+        show(data, wrote, "When the public value has appeared, give it to forgetmark seal.")
     else:
-        click.echo(f"Wrote {marked} marked and {controls} control pairs to {output}. Keep it secret, and back it up.")
-        click.echo(f"Publish this commitment before you release the model: {commitment}")
+        wrote = f"Wrote {marked} marked and {controls} control pairs to {output}. Keep it secret, and back it up."
+        show(data, wrote, f"Publish this commitment before you release the model: {commitment}")
 
 
-def _print_licensees(made: "dict[str, api.Fingerprint]", folder: Path, as_json: bool) -> None:
+def _print_licensees(made: "dict[str, api.Fingerprint]", folder: Path) -> None:
     commitments = {name: fingerprint.commitment for name, fingerprint in made.items()}
-    if as_json:
-        print_json({"folder": str(folder), "commitments": commitments})
-        return
-    print_table([("Licensee", "Commitment to publish"), *commitments.items()])
-    click.echo(f"\nWrote a file for each in {folder}. Keep them secret, and back them up.")
+    lines = [table([("Licensee", "Commitment to publish"), *commitments.items()])]
+    lines.append(f"\nWrote a file for each in {folder}. Keep them secret, and back them up.")
     if any(fingerprint.is_draft for fingerprint in made.values()):
-        click.echo("They are drafts. When the public value has appeared, seal each into another folder.")
+        lines.append("They are drafts. When the public value has appeared, seal each into another folder.")
+    show({"folder": str(folder), "commitments": commitments}, *lines)
 
 
-@click.command()
+@main.command()
 @click.argument("draft", type=PATH)
 @click.option("--public-value", required=True, metavar="HEX", help="What the draft's public source published.")
 @output_option("File to write. It is never overwritten.")
 @json_flag
-def seal(draft: Path, public_value: str, output: Path, as_json: bool) -> None:
+def seal(draft: Path, public_value: str, output: Path) -> None:
     """Draw the split of a DRAFT from a public random value."""
-    commitment = api.seal(draft, public_value, output).commitment
-    if as_json:
-        print_json({"fingerprint": str(output), "commitment": commitment})
-    else:
-        click.echo(f"Wrote {output}. Keep it and the draft secret, and back it up.")
-
-
-COMMANDS = (demo, keys, construct, seal)
+    data = {"fingerprint": str(output), "commitment": api.seal(draft, public_value, output).commitment}
+    show(data, f"Wrote {output}. Keep it and the draft secret, and back it up.")

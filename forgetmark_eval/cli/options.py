@@ -14,7 +14,6 @@ from forgetmark_eval.schema import Record
 Command = Callable[..., None]
 PATH = click.Path(path_type=Path, readable=False)
 
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
 keys_option = click.option("--keys", type=PATH, help="Plain text, JSON or JSON Lines. By default MODEL writes a pool.")
 reference_option = click.option(
     "--reference", "references", multiple=True, metavar="MODEL", help="A public relative. Repeatable."

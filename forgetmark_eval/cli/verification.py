@@ -1,13 +1,22 @@
 """The commands that give a verdict."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 import forgetmark_eval as api
-from forgetmark_eval.cli.options import PATH, json_flag, options_from, scheduler_option, scheme_option
-from forgetmark_eval.cli.printing import p_value, percent, print_json, print_table
+from forgetmark_eval.cli.group import main
+from forgetmark_eval.cli.options import PATH, options_from, scheduler_option, scheme_option
+from forgetmark_eval.cli.printing import (
+    json_flag,
+    p_value,
+    percent,
+    show,
+    table,
+    verdict_table,
+)
 from forgetmark_eval.files.sheets import printable
 from forgetmark_eval.fingerprint.options import Access
 from forgetmark_eval.models.options import LoadOptions
@@ -26,7 +35,7 @@ _UNVOUCHED = (
 )
 
 
-@click.command()
+@main.command()
 @click.argument("suspects", nargs=-1, metavar="SUSPECT...")
 @click.option("--suspects", "listed", type=PATH, metavar="FILE", help="More suspects, one a line.")
 @click.option(
@@ -66,7 +75,6 @@ def verify(
     scheduler: str | None,
     server: ApiOptions,
     load: LoadOptions,
-    as_json: bool,
     **settings: Any,
 ) -> None:
     """Test whether a model, a GGUF file or a server's URL carries the mark, or screen many models.
@@ -79,7 +87,8 @@ def verify(
             raise click.UsageError("--system-prompt, --max-keys, --api-model and --extra-* are for one suspect.")
         names = [*suspects, *(api.read_suspects(listed) if listed else ())]
         settings |= {"access": settings["access"] or "gray", "cache_folder": cache, "scheduler": scheduler}
-        _print_screening(api.screen(names, fingerprints, load=load, **settings), as_json)
+        screening = api.screen(names, fingerprints, load=load, **settings)
+        show(screening.model_dump(), *_describe_screening(screening))
         return
     if not suspects or cache or scheduler:
         raise click.UsageError("Name a SUSPECT. --cache and --scheduler need several, or --suspects.")
@@ -95,70 +104,58 @@ def verify(
         raise click.UsageError("--api-model, --max-keys and --extra-* need a URL that starts with http:// or https://.")
     if several:
         named = api.attribute(suspect, fingerprints, max_keys=max_keys, api=server, load=load, **settings)
-        _print_attribution(named, as_json)
-    elif is_url(suspect):
-        _print(api.verify_api(suspect, fingerprint, server, max_keys=max_keys, **settings), as_json)
+        show(named.model_dump(), *_describe_attribution(named))
+        return
+    if is_url(suspect):
+        result = api.verify_api(suspect, fingerprint, server, max_keys=max_keys, **settings)
     else:
-        _print(api.verify(suspect, fingerprint, system_prompt=system_prompt, load=load, **settings), as_json)
+        result = api.verify(suspect, fingerprint, system_prompt=system_prompt, load=load, **settings)
+    show(result.model_dump(), *_describe(result))
 
 
-@click.command("evidence")
+@main.command("evidence")
 @click.argument("file", type=PATH)
 @click.option("--commitment", metavar="HASH", help="The commitment that the claimant published.")
 @click.option("--public-value", metavar="HEX", help="The value that the public source published.")
 @scheme_option
 @json_flag
-def check_evidence(file: Path, commitment: str | None, public_value: str | None, as_json: bool) -> None:
+def check_evidence(file: Path, commitment: str | None, public_value: str | None) -> None:
     """Recompute the verdict in an evidence FILE, without the model."""
     result = api.check_evidence(file, commitment=commitment, public_value=public_value)
-    _print(result, as_json)
-    if as_json:
-        return
-    click.echo(f"Stored verdict, by the rules of evidence version {result.evidence_version}: {result.stored_verdict}")
-    click.echo(f"p-value with missing answers ranked against the claimant: {p_value(result.p_value_worst_case)}")
-    click.echo(f"\nSuspect: {result.suspect!r}" + (f", model {result.api_model!r}" if result.api_model else ""))
-    click.echo(f"Time: {result.time}. First answer: {result.first_answer_time or 'not recorded'}.")
-    click.echo(f"Weights SHA-256: {printable(result.weights_sha256 or 'not recorded')}")
-    for name, sha256 in result.files_sha256.items():
-        click.echo(printable(f"  {sha256}  {name}"))
-    click.echo(f"\n{_UNVOUCHED}\n  {printable(result.ask_again)}")
+    show(
+        result.model_dump(),
+        *_describe(result),
+        f"Stored verdict, by the rules of evidence version {result.evidence_version}: {result.stored_verdict}",
+        f"p-value with missing answers ranked against the claimant: {p_value(result.p_value_worst_case)}",
+        f"\nSuspect: {result.suspect!r}" + (f", model {result.api_model!r}" if result.api_model else ""),
+        f"Time: {result.time}. First answer: {result.first_answer_time or 'not recorded'}.",
+        f"Weights SHA-256: {printable(result.weights_sha256 or 'not recorded')}",
+        *(printable(f"  {sha256}  {name}") for name, sha256 in result.files_sha256.items()),
+        f"\n{_UNVOUCHED}\n  {printable(result.ask_again)}",
+    )
 
 
-def _print_screening(result: "api.Screening", as_json: bool) -> None:
-    if as_json:
-        print_json(result.model_dump())
-        return
+def _describe_screening(result: "api.Screening") -> Iterator[str]:
     rows = [
         (printable(str(one.suspect)), percent(one.fsr), p_value(one.p_value), "failed" if one.error else one.verdict)
         for one in result.suspects
     ]
-    print_table([("Suspect", "FSR", f"p-value x {result.suspects[0].n_suspects}", "Verdict"), *rows])
-    click.echo()
+    yield table([("Suspect", "FSR", f"p-value x {result.suspects[0].n_suspects}", "Verdict"), *rows]) + "\n"
     for one in result.suspects:
         if one.verdict != "no_match":
             marks = f" ({', '.join(one.matches)})" if one.matches and len(one.fingerprints) > 1 else ""
-            click.echo(printable(f"{one.suspect}{marks}: {one.reason}"))
-    click.echo(printable(f"Matches: {', '.join(result.matches) or 'none'}"))
+            yield printable(f"{one.suspect}{marks}: {one.reason}")
+    yield printable(f"Matches: {', '.join(result.matches) or 'none'}")
 
 
-def _print_attribution(result: "api.Attribution", as_json: bool) -> None:
-    if as_json:
-        print_json(result.model_dump())
-        return
-    rows = [
-        (name, percent(each.fsr), percent(each.control_fsr), p_value(each.p_value), each.verdict)
-        for name, each in result.fingerprints.items()
-    ]
-    print_table([("Fingerprint", "FSR", "Control FSR", f"p-value x {len(rows)}", "Verdict"), *rows])
-    click.echo(f"\nVerdict: {result.verdict}. {result.reason}")
-    click.echo(f"Matches: {', '.join(result.matches) or 'none'}")
+def _describe_attribution(result: "api.Attribution") -> Iterator[str]:
+    yield verdict_table("Fingerprint", result.fingerprints, corrected=True)
+    yield f"\nVerdict: {result.verdict}. {result.reason}"
+    yield f"Matches: {', '.join(result.matches) or 'none'}"
 
 
-def _print(result: "api.Finding", as_json: bool) -> None:
-    if as_json:
-        print_json(result.model_dump())
-        return
-    print_table(
+def _describe(result: "api.Finding") -> Iterator[str]:
+    yield table(
         [
             ("", f"Marked ({result.n_marked})", f"Controls ({result.n_control})", "p-value"),
             ("FSR_prb", percent(result.fsr_prb), percent(result.control_fsr_prb), p_value(result.p_gray)),
@@ -166,25 +163,22 @@ def _print(result: "api.Finding", as_json: bool) -> None:
             ("FSR", percent(result.fsr), percent(result.control_fsr), p_value(result.p_value)),
         ]
     )
-    click.echo(f"\nVerdict: {result.verdict}. {result.reason}")
+    yield f"\nVerdict: {result.verdict}. {result.reason}"
     for name, unit, (mean, low, high) in (
         ("likelihoods", "nats a token", (result.shift_gray, result.shift_gray_low, result.shift_gray_high)),
         ("replies", "ROUGE-L", (result.shift_black, result.shift_black_low, result.shift_black_high)),
     ):
         if mean is not None:
-            click.echo(f"Marked minus controls, in {name}: {mean:+.3f} {unit} (95%: {low:+.3f} to {high:+.3f})")
-    click.echo(f"Keys asked: {result.n_asked}. Replies: {result.n_replied}. Scores: {result.n_scored}.")
-    click.echo(f"Commitment: {result.commitment or '-'}")
+            yield f"Marked minus controls, in {name}: {mean:+.3f} {unit} (95%: {low:+.3f} to {high:+.3f})"
+    yield f"Keys asked: {result.n_asked}. Replies: {result.n_replied}. Scores: {result.n_scored}."
+    yield f"Commitment: {result.commitment or '-'}"
     if result.licensee:
-        click.echo(f"Licensee: {result.licensee!r}")
+        yield f"Licensee: {result.licensee!r}"
     if result.n_fingerprints > 1:
-        click.echo(f"The p-value is corrected for {result.n_fingerprints} fingerprints.")
+        yield f"The p-value is corrected for {result.n_fingerprints} fingerprints."
     if result.n_suspects > 1:
-        click.echo(f"The p-value is corrected for {result.n_suspects} suspects.")
+        yield f"The p-value is corrected for {result.n_suspects} suspects."
     if result.commit:
-        click.echo(f"Commit: {printable(result.commit)}")
+        yield f"Commit: {printable(result.commit)}"
     if result.public_value:
-        click.echo(f"Public value: {result.public_value!r}, from {result.public_source!r}")
-
-
-COMMANDS = (verify, check_evidence)
+        yield f"Public value: {result.public_value!r}, from {result.public_source!r}"

@@ -13,6 +13,7 @@ from forgetmark_eval.hashing import file_digest
 from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.merge_recipes.changes.served import Served
 from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.signature import content_digest
 from forgetmark_eval.registry import Registry
 from forgetmark_eval.schema import Record
 
@@ -61,7 +62,8 @@ class Change(Record):
         This runs before any cell does, so it is the place to refuse bad input.
         """
         fields = {name: value for name, value in self if name not in ("name", "then")} | {self.varies: strength}
-        return {name: _content(value) for name, value in fields.items()}
+        models = {name: content_digest(name, load) for name in self.needs(strength).models}
+        return {name: _content(value, models) for name, value in fields.items()}
 
     def needs(self, strength: Any) -> Needs:
         return Needs()
@@ -81,10 +83,10 @@ def _kind(change: type[Change]) -> str:
     return str(change.model_fields["kind"].default)
 
 
-def _content(value: Any) -> Any:
+def _content(value: Any, models: dict[str, str]) -> Any:
     if isinstance(value, list | tuple):
-        return [_content(item) for item in value]
-    return file_digest(value) if isinstance(value, Path) else repr(value)
+        return [_content(item, models) for item in value]
+    return file_digest(value) if isinstance(value, Path) else models.get(str(value), repr(value))
 
 
 CHANGES = Registry[type[Change]](

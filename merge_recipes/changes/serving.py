@@ -18,7 +18,6 @@ from forgetmark_eval.merge_recipes.changes.served import Served
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.scoring import perplexities
-from forgetmark_eval.models.signature import content_digest
 
 
 @CHANGES.register
@@ -95,9 +94,6 @@ class PerplexityFilter(Change):
         judge = load_model(self.estimator, served.load)
         return served.behind(lambda inner: Refusing(inner, lambda keys: [p > limit for p in perplexities(judge, keys)]))
 
-    def inputs(self, limit: float, fingerprint: Fingerprint, load: LoadOptions) -> Any:
-        return self.kind, limit, content_digest(self.estimator, load)
-
     def needs(self, limit: float) -> Needs:
         return Needs(models=[self.estimator])
 
@@ -111,9 +107,6 @@ class Paraphrase(Change):
     def apply(self, served: Served, writer: str) -> Served:
         model = load_model(writer, served.load)
         return served.behind(lambda inner: Paraphrasing(inner, model, served.seed))
-
-    def inputs(self, writer: str, fingerprint: Fingerprint, load: LoadOptions) -> Any:
-        return self.kind, content_digest(writer, load)
 
     def needs(self, writer: str) -> Needs:
         return Needs(models=[writer])
