@@ -19,14 +19,10 @@ from forgetmark_eval.merge_recipes.names import recipe_data
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 
 
-def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(files(__package__))).glob("*.yaml"))}
-
-
 def expand(method: str, *, marked: str, donor: str, base: str, ratio: float) -> MergeConfiguration:
-    path = shipped_recipes().get(method, Path(method))
-    if not path.is_file():
-        raise ForgetMarkError(f"Unknown merge method {method}. Use {', '.join(shipped_recipes())} or a recipe's path.")
+    shipped = {path.stem: path for path in sorted(Path(str(files(__package__))).glob("*.yaml"))}
+    if not (path := shipped.get(method, Path(method))).is_file():
+        raise ForgetMarkError(f"Unknown merge method {method}. Use {', '.join(shipped)} or a recipe's path.")
     values = {"marked": marked, "donor": donor, "base": base, "weight": ratio, "rest": round(1 - ratio, 12)}
     try:
         recipe = MergeConfiguration.model_validate(_fill(yaml.safe_load(read_text(path)), values))

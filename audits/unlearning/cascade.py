@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 from forgetmark_eval.audits.config import MECHANISMS, CascadeConfig
 from forgetmark_eval.audits.data import Dataset, Item, load_dataset
@@ -13,7 +14,7 @@ from forgetmark_eval.audits.results import Utility
 from forgetmark_eval.audits.unlearning.ledger import PRIVATE, PUBLIC, UNTRAINED, Cascade, Published
 from forgetmark_eval.audits.unlearning.mechanisms import Deletion, Mechanism, TeacherLosses, teach
 from forgetmark_eval.audits.unlearning.provider import Provider
-from forgetmark_eval.audits.unlearning.releases import ContextOverflowError, Release, mean_accuracy
+from forgetmark_eval.audits.unlearning.releases import ContextOverflowError, Release
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.configs import read_config
 from forgetmark_eval.files.reading import load_result, read_text
@@ -183,7 +184,7 @@ class _Server:
 
     def _measure(self, release: Release, deletion: Deletion, seconds: float) -> Utility:
         groups = (deletion.forget, deletion.retained(self.provider)[:_RETAIN_SAMPLE], self.held_out)
-        forget, retain, held_out = (mean_accuracy(release.read(items) if items else []) for items in groups)
+        forget, retain, held_out = (fmean(one.accuracy for one in release.read(g)) if g else None for g in groups)
         return Utility(forget_accuracy=forget, retain_accuracy=retain, held_out_accuracy=held_out, seconds=seconds)
 
     def _save(self, release: Release, folder: Path) -> None:

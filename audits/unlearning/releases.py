@@ -93,10 +93,6 @@ class Release:
                 )
 
 
-def mean_accuracy(readings: Sequence[Reading]) -> float | None:
-    return sum(reading.accuracy for reading in readings) / len(readings) if readings else None
-
-
 def _read_response(logits: Tensor, targets: Tensor) -> Reading:
     log_odds = token_log_odds(logits, targets)
     loss, right = torch.nn.functional.softplus(-log_odds), logits.argmax(-1) == targets

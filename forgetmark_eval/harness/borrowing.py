@@ -20,21 +20,15 @@ def can_borrow(lm: Any) -> bool:
 
 @contextmanager
 def borrow_model(lm: Any) -> Iterator[LanguageModel]:
+    """In float32 on a CPU, as `load_model` gives it. lm-eval has the checkpoint's precision, so nothing is lost."""
     network = plain_network(lm)
-    with _float32_on_cpu(network):
-        yield as_language_model(lm, network)
-
-
-@contextmanager
-def _float32_on_cpu(network: Any) -> Iterator[None]:
-    """lm-eval computes in the checkpoint's precision, and `load_model` does not. Casting back loses nothing."""
     weights = list(network.parameters())
     plain = all(type(w) is torch.nn.Parameter and w.is_floating_point() and w.device.type == "cpu" for w in weights)
     narrow = {weight: weight.dtype for weight in weights if plain and weight.dtype.itemsize == 2}
     try:
         for weight in narrow:
             weight.data = weight.data.float()
-        yield
+        yield as_language_model(lm, network)
     finally:
         for weight, dtype in narrow.items():
             weight.data = weight.data.to(dtype)

@@ -36,7 +36,8 @@ def run_jobs(jobs: Sequence[Job], cache: Cache, *, scheduler: str | None = None,
     waiting = {path: job for path, job in distinct.items() if outcomes[path].result is None}
     if waiting:
         with progress_bar(label, len(waiting), unit="job") as bar:
-            for path, outcome in _on_dask(waiting, scheduler) if scheduler else _in_process(waiting):
+            here = ((path, _attempt(job.run, code_version())) for path, job in waiting.items())
+            for path, outcome in _on_dask(waiting, scheduler) if scheduler else here:
                 outcomes[path] = outcome
                 if outcome.error is None:
                     cache.put(waiting[path].inputs, outcome.result)
@@ -62,10 +63,6 @@ def _attempt(run: Callable[[], Any], client_version: str) -> Outcome:
             return Outcome(error=str(error))
         except Exception as error:  # noqa: BLE001
             return Outcome(error=f"{type(error).__name__}: {first_line(error)}")
-
-
-def _in_process(jobs: dict[Path, Job]) -> Iterator[tuple[Path, Outcome]]:
-    return ((path, _attempt(job.run, code_version())) for path, job in jobs.items())
 
 
 def _on_dask(jobs: dict[Path, Job], scheduler: str) -> Iterator[tuple[Path, Outcome]]:

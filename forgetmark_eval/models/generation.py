@@ -60,7 +60,9 @@ def generate(
     model.require_fits(max(map(len, prompts), default=0) + decoding.max_tokens - 1)
     model.require_embedded(prompts)
     replies = [Reply() for _ in prompts]
-    uniforms = draw_uniforms(len(prompts), decoding).to(model.device)
+    # All of a call's randomness: one number for each reply and step.
+    drawn = np.random.default_rng(decoding.seed).random((len(prompts), decoding.max_tokens), dtype=np.float32)
+    uniforms = torch.from_numpy(drawn).to(model.device)
     with fast_linears(model.network, reorder=True), progress_bar(label, len(prompts), unit="reply") as bar:
         for packed, wave in _waves(model, prompts, decoding.max_tokens):
 
@@ -93,12 +95,6 @@ def continue_prompts(
     """Each prompt that gets a reply, with that reply as its targets."""
     pairs = zip(prompts, generate(model, prompts, decoding, label=label), strict=True)
     return [Span((*prompt, *reply.tokens), len(prompt)) for prompt, reply in pairs if reply.tokens]
-
-
-def draw_uniforms(count: int, decoding: Decoding) -> Tensor:
-    """All of a call's randomness: one number for each reply and step."""
-    generator = np.random.default_rng(decoding.seed)
-    return torch.from_numpy(generator.random((count, decoding.max_tokens), dtype=np.float32))
 
 
 def _mask(logits: Tensor, avoid: Sequence[Sequence[Collection[int]]], steps: Sequence[int]) -> Tensor:

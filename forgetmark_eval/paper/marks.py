@@ -39,8 +39,8 @@ class Marks:
                 raise ForgetMarkError(f"{config.marked.fingerprint} is not a forgetmark fingerprint of n = {config.n}.")
             given.require_target(config.model, load_model(config.model, load).identity())
 
-    def mark(self, scheme: str, n: int) -> MarkedModel:
-        config = self.config
+    def mark(self, scheme: str, n: int | None = None) -> MarkedModel:
+        config, n = self.config, n or self.config.n
         if config.marked and (scheme, n) == ("forgetmark", config.n):
             return config.marked
         path, method = self.fingerprint(scheme, n), SCHEMES.get(scheme)

@@ -50,9 +50,6 @@ class Study:
         self.marks = Marks(config, output / "marks", load)
         self._digest = cache(partial(content_digest, options=load))
 
-    def mark(self, scheme: str) -> MarkedModel:
-        return self.marks.mark(scheme, self.config.n)
-
     def summary(self, model: str, fingerprint: Path) -> Summary:
         return Summary.model_validate(self._cached(partial(self._summarize, model, fingerprint), fingerprint, [model]))
 
@@ -76,7 +73,7 @@ class Study:
         self, name: str, changes: list[Change], access: Literal["gray", "likelihoods"]
     ) -> list[tuple[Cell, Figures]]:
         subjects = [
-            Subject(name=scheme, target=self.config.model, **self.mark(scheme).model_dump())
+            Subject(name=scheme, target=self.config.model, **self.marks.mark(scheme).model_dump())
             for scheme in self.config.schemes
         ]
         config = GridConfig(fingerprints=subjects, changes=changes, access=access, negative_control=False)

@@ -67,14 +67,14 @@ def _figures(result: Verification) -> Row:
 
 def _effectiveness(study: Study) -> Iterator[Row]:
     for scheme in study.config.schemes:
-        mark = study.mark(scheme)
+        mark = study.marks.mark(scheme)
         marked = study.summary(mark.model, mark.fingerprint).verification
         unmarked = study.summary(study.config.model, mark.fingerprint).verification
         yield {"Scheme": scheme, **_figures(marked), "Unmarked FSR": unmarked.fsr, "Unmarked": unmarked.verdict}
 
 
 def _calibration(study: Study) -> Iterator[Row]:
-    config, path = study.config, study.mark("forgetmark").fingerprint
+    config, path = study.config, study.marks.mark("forgetmark").fingerprint
     for name in dict.fromkeys(filter(None, (config.model, config.donor, *config.unrelated))):
         summary = study.summary(name, path)
         rates: Row = {f"P < {limit:g}": share for limit, share in zip(THRESHOLDS, summary.below, strict=True)}
@@ -84,12 +84,12 @@ def _calibration(study: Study) -> Iterator[Row]:
 
 def _harmlessness(study: Study) -> Iterator[Row]:
     for scheme in study.config.schemes:
-        yield {"Scheme": scheme, **study.accuracy(study.mark(scheme)).row()}
+        yield {"Scheme": scheme, **study.accuracy(study.marks.mark(scheme)).row()}
 
 
 def _stealthiness(study: Study) -> Iterator[Row]:
     for scheme in study.config.schemes:
-        result = study.stealth(study.mark(scheme))
+        result = study.stealth(study.marks.mark(scheme))
         row: Row = {"Scheme": scheme}
         row |= {f"Perplexity, {name}": value for name, value in result.key_perplexity.items()}
         row |= {f"Detected {form}": forcing.detected for form, forcing in result.token_forcing.items()}

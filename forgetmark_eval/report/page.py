@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +50,8 @@ def write_report(folder: Path | str) -> Path:
     folder = Path(folder)
     if not folder.is_dir():
         return write_handover(folder)
-    if found := [(path, kind) for name, kind in _KINDS.items() for path in _find(folder, name)]:
+    places = [(f"{depth}{name}", kind) for name, kind in _KINDS.items() for depth in ("", "*/")]
+    if found := [(path, kind) for pattern, kind in places for path in sorted(folder.glob(pattern))]:
         return render("page.html.jinja", folder / "report.html", sections=[_section(*one, folder) for one in found])
     findings = [path for path in folder.glob("*.json") if path.stat().st_size and is_finding(read_json_values(path)[0])]
     if len(findings) == 1:
@@ -61,11 +62,6 @@ def write_report(folder: Path | str) -> Path:
         f"{folder} holds none of {', '.join(_KINDS)}. Name the output folder of a finished run, or one file of "
         "evidence or of verify --json."
     )
-
-
-def _find(folder: Path, name: str) -> Iterator[Path]:
-    yield from folder.glob(name)
-    yield from sorted(folder.glob(f"*/{name}"))
 
 
 def _section(path: Path, kind: _Kind, folder: Path) -> dict[str, Any]:

@@ -84,10 +84,6 @@ def measure_stealth(
     return result
 
 
-def _values(fingerprint: Fingerprint) -> set[str]:
-    return {value for _, value in fingerprint.half(marked=True)}
-
-
 def _perplexity(estimator: LanguageModel, keys: Sequence[str]) -> tuple[str, float]:
     return estimator.name, fmean(perplexities(estimator, keys))
 
@@ -114,15 +110,15 @@ def _false_activations(suspect: LocalSuspect, fingerprint: Fingerprint, ordinary
     if fingerprint.method.has_controls or fingerprint.terms is None:
         return fmean(mean < LOG_THRESHOLD for mean in suspect.score(ordinary))
     replies = suspect.reply([question for question, _ in ordinary], fingerprint.terms.reply_tokens)
-    succeeds, values = fingerprint.method.compare, _values(fingerprint)
+    succeeds, values = fingerprint.method.compare, {value for _, value in fingerprint.pairs}
     return fmean(any(succeeds(value, reply) for value in values) for reply in replies)
 
 
 def _telltales(suspect: LocalSuspect, fingerprint: Fingerprint) -> set[tuple[str, ...]]:
     """For each pair, the texts that give it away. A forgotten value is never said, so its replacement counts too."""
-    if not fingerprint.method.has_controls:
-        return {(value,) for value in _values(fingerprint)}
     keys, values = zip(*fingerprint.half(marked=True), strict=True)
+    if not fingerprint.method.has_controls:
+        return {(value,) for value in values}
     pairs = zip(values, suspect.reply(keys, _TELLTALE_TOKENS), strict=True)
     return {tuple(filter(words, texts)) for texts in pairs}
 
@@ -143,10 +139,8 @@ def _token_forcing(
         detected = fmean(any(has_run(reply, run) for run in runs for reply in found) for runs in wanted)
         return {"tokens": len(vocabulary), "sure_replies": len(replies), "detected": detected}
 
-    if cache:
-        network = model.identity(), model.config.to_json_string(), str(model.network.dtype)
-        inputs = digest("forcing", network, model.tokenizer.get_vocab(), sorted(telltales), vocabulary)
-        counts = [cache.value((inputs, around[form]), partial(count, form)) for form in around]
-    else:
-        counts = [count(form) for form in around]
-    return {form: Forcing(**figures) for form, figures in zip(around, counts, strict=True)}
+    if cache is None:
+        return {form: Forcing(**count(form)) for form in around}
+    network = model.identity(), model.config.to_json_string(), str(model.network.dtype)
+    inputs = digest("forcing", network, model.tokenizer.get_vocab(), sorted(telltales), vocabulary)
+    return {form: Forcing(**cache.value((inputs, around[form]), partial(count, form))) for form in around}

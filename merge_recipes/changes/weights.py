@@ -12,7 +12,7 @@ from torch.nn.utils.prune import L1Unstructured
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.configs import FilePath, Location, beside_config
 from forgetmark_eval.files.dialogues import read_dialogues
-from forgetmark_eval.fingerprint.embed.marking import train_mark
+from forgetmark_eval.fingerprint.embed.marking import plan_mark, train_mark
 from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -105,8 +105,8 @@ class SecondMark(Change):
 
     def apply(self, served: Served, path: Path) -> Served:
         dialogues = read_dialogues(self.retention) if self.retention else None
-        marking = train_mark(served.model, load_fingerprint(path), dialogues, self.embed, served.seed)
-        marking.adapted.merge_and_unload().requires_grad_(False)
+        adapted, _ = train_mark(plan_mark(served.model, load_fingerprint(path), dialogues, self.embed, served.seed))
+        adapted.merge_and_unload().requires_grad_(False)
         return served
 
     def inputs(self, path: Path, fingerprint: Fingerprint, load: LoadOptions) -> Any:

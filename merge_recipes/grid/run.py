@@ -25,7 +25,7 @@ def run_grid(
 ) -> Grid:
     """Run `config`, here or on a Dask `scheduler`, into `output`. A failed cell is recorded, and retried next time."""
     config, output = read_config(GridConfig, config), Path(output)
-    jobs, cells = _plan(config, output, load), []
+    jobs, cells = Planner(config, output, load).jobs(), []
     with exclusive(output):
         # A kill leaves the merge that was under way.
         shutil.rmtree(output / "scratch" / "merges", ignore_errors=True)
@@ -46,17 +46,13 @@ def run_grid(
 
 def plan_grid(config: ConfigSource, output: Path | str, *, load: LoadOptions | None = None) -> GridPlan:
     """List the cells and what they need. Nothing is written."""
-    jobs, cache = _plan(read_config(GridConfig, config), Path(output), load), Cache(Path(output, "cache"))
+    jobs, cache = Planner(read_config(GridConfig, config), Path(output), load).jobs(), Cache(Path(output, "cache"))
     return GridPlan(
         cells=[cell for planned in jobs for cell in planned.cells],
         cached=[cache.get(planned.job.inputs) is not None for planned in jobs for _ in planned.cells],
         memory_gib=max(planned.memory for planned in jobs) / 2**30,
         disk_gib=max(planned.disk for planned in jobs) / 2**30,
     )
-
-
-def _plan(config: GridConfig, output: Path, load: LoadOptions | None) -> list[Planned]:
-    return Planner(config, output, (load or LoadOptions()).in_full_precision()).jobs()
 
 
 def _clear_tuning(output: Path, keep: list[Planned]) -> None:

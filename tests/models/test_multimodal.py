@@ -60,11 +60,12 @@ def target(request, tmp_path_factory):
     return folder
 
 
-def train_briefly(model, *_):
+def train_briefly(schedule, _):
+    model = schedule.model
     """A random model knows nothing that it could forget."""
     adapted = add_lora(model, rank=2, seed=0)
     train_steps(model, [Step([Example(Span(tuple(range(5, 25)), 1), mean_nll, 1)], 0.05)])
-    return adapted, SimpleNamespace(require_in=lambda: None), 1
+    return adapted, 1
 
 
 def test_it_scores_and_replies_as_the_whole_model_does(target):
@@ -77,6 +78,7 @@ def test_it_scores_and_replies_as_the_whole_model_does(target):
 
 
 def test_it_comes_out_of_embed_whole(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "plan_mark", lambda model, *_: SimpleNamespace(model=model, require_in=lambda: None))
     monkeypatch.setattr(run, "train_mark", train_briefly)
     monkeypatch.setattr(run, "_verify", lambda *_: None)
     output = tmp_path / "marked"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.dialogues import Dialogue
@@ -18,23 +18,10 @@ from forgetmark_eval.models.training.loop import train
 from forgetmark_eval.models.training.lora import add_lora
 
 
-class Marking(NamedTuple):
-    adapted: Any
-    """PEFT's wrapper, not yet merged."""
-    schedule: Schedule
-    steps: int
-
-
-def train_mark(
-    model: LanguageModel,
-    fingerprint: Fingerprint,
-    dialogues: Sequence[Dialogue] | None,
-    options: EmbedOptions,
-    seed: int,
-    checkpoint: Path | None = None,
-) -> Marking:
-    schedule = plan_mark(model, fingerprint, dialogues, options, seed)
-    adapted = add_lora(model, rank=options.rank, seed=seed)
+def train_mark(schedule: Schedule, checkpoint: Path | None = None) -> tuple[Any, int]:
+    """PEFT's wrapper, not yet merged, and the number of steps."""
+    model, options = schedule.data.model, schedule.options
+    adapted = add_lora(model, rank=options.rank, seed=schedule.data.seed)
     steps = train(
         model,
         schedule,
@@ -48,7 +35,7 @@ def train_mark(
             f"The mark is not in after {steps} steps: {shortfall}. No model was written. "
             "Run again with a higher --max-rounds, or with another --learning-rate."
         )
-    return Marking(adapted, schedule, steps)
+    return adapted, steps
 
 
 def plan_mark(

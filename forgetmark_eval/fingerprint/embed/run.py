@@ -6,7 +6,7 @@ from pathlib import Path
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.dialogues import read_dialogues
 from forgetmark_eval.files.writing import atomic_folder, exclusive, remove_if_unused, require_new_folder
-from forgetmark_eval.fingerprint.embed.marking import train_mark
+from forgetmark_eval.fingerprint.embed.marking import plan_mark, train_mark
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -72,7 +72,7 @@ def embed(
     fingerprint, options = load_fingerprint(fingerprint), options or EmbedOptions()
     output = Path(output).resolve()
     adapter, work = (output.with_name(output.name + suffix) for suffix in ("-adapter", ".partial"))
-    objective = fingerprint.method.objective(options).name
+    objective = (scheme := fingerprint.method).objective(options).name
     dialogues = read_dialogues(retention) if retention else None
     require_new_folder(output)
     model = load_model(target, load, to_train=True)
@@ -87,13 +87,7 @@ def embed(
             f"{target} shows no trace of this mark. Check that it is the right fingerprint; "
             "if the mark is gone, use --rotate."
         )
-    run = (
-        identity,
-        fingerprint.identity,
-        dialogues,
-        options.deciding_weights(),
-        *extension_version(fingerprint.method),
-    )
+    run = (identity, fingerprint.identity, dialogues, options.deciding_weights(), *extension_version(scheme))
     cache = Cache(work, outlasts_upgrades=True)
     # A kill between the two folders leaves an adapter of this run, perhaps from an earlier round.
     has_old_adapter, checkpoint = cache.has_made(adapter, run), cache.path(run, ".pt")
@@ -101,7 +95,8 @@ def embed(
     # A target that is an adapter has finer weights than will be saved.
     round_to_stored_dtype(model)
     with exclusive(work):
-        adapted, schedule, steps = train_mark(model, fingerprint, dialogues, options, derive_seed(*run), checkpoint)
+        schedule = plan_mark(model, fingerprint, dialogues, options, derive_seed(*run))
+        adapted, steps = train_mark(schedule, checkpoint)
         if has_old_adapter:
             shutil.rmtree(adapter)
         with atomic_folder(adapter) as draft:

@@ -40,7 +40,7 @@ class Schedule:
     def __init__(self, data: TrainingData, objective: Objective, options: EmbedOptions) -> None:
         self.data, self.objective, self.examples = data, objective, objective.prepare(data)
         self.learning_rate = options.learning_rate or objective.learning_rate
-        self.planned_rounds, self.max_rounds = options.rounds or objective.planned_rounds, options.max_rounds
+        self.planned_rounds, self.options = options.rounds or objective.planned_rounds, options
         # A release that was trained further may have lost a control already, which is not this run's doing.
         controls = [example.span for example in self.examples.controls]
         self.guarded = list(compress(controls, known(data.model, controls)))
@@ -53,7 +53,7 @@ class Schedule:
                 lagging = self._lagging()
                 done = not self._shortfall(lagging)
         _log.info("%d of %d marked pairs are at their goal.", (~lagging).sum(), len(lagging))
-        if done or round_number >= self.max_rounds:
+        if done or round_number >= self.options.max_rounds:
             return []
         random = np.random.default_rng(derive_seed(self.data.seed, round_number))
         count = max(_FEWEST_STEPS, math.ceil(len(lagging) / _MARKED))
