@@ -22,6 +22,7 @@ from .fingerprint.verify.evidence import CheckedEvidence as CheckedEvidence, che
 from .fingerprint.verify.finding import Finding as Finding
 from .fingerprint.verify.screening import Screening as Screening, read_suspects as read_suspects, screen as screen
 from .fingerprint.verify.server import verify_api as verify_api
+from .fingerprint.verify.spending import Spending as Spending, spent as spent
 from .fingerprint.verify.verdict import Verification as Verification
 from .fingerprint.verify.weights import verify as verify
 from .harmlessness.compare import measure_harmlessness as measure_harmlessness

@@ -18,7 +18,7 @@ def require_consent(lm: Any, agreed: object, *, sends_values: bool) -> None:
     if agreed not in _AGREEMENTS:
         raise ForgetMarkError("In --metadata, send must be keys or values.")
     needed = "values" if sends_values else "keys"
-    if _is_remote(lm) and agreed not in (needed, "values"):
+    if server_of(lm) not in (None, *_THIS_HOST) and agreed not in (needed, "values"):
         secrets = "every key and its value, which is enough to remove the mark" if sends_values else "every key"
         other = ", or use --tasks forgetmark_fsr_blackbox" if sends_values else ""
         raise ForgetMarkError(
@@ -26,8 +26,9 @@ def require_consent(lm: Any, agreed: object, *, sends_values: bool) -> None:
         )
 
 
-def _is_remote(lm: Any) -> bool:
+def server_of(lm: Any) -> str | None:
+    """The host that would see the keys, or the name of a back end that does not show it. None for a local model."""
     if url := getattr(lm, "base_url", None) or getattr(lm, "api_url", None):
-        return urlsplit(str(url)).hostname not in _THIS_HOST
+        return urlsplit(str(url)).hostname or type(lm).__name__
     modules = {kind.__module__.rpartition(".")[2] for kind in type(lm).__mro__}
-    return isinstance(lm, TemplateAPI) or not modules.isdisjoint(_SERVICES)
+    return type(lm).__name__ if isinstance(lm, TemplateAPI) or not modules.isdisjoint(_SERVICES) else None

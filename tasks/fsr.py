@@ -15,17 +15,18 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.file import load_fingerprint
 from forgetmark_eval.fingerprint.scheme import SCHEMES
 from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.fingerprint.verify.looks import ask_in_looks
 from forgetmark_eval.fingerprint.verify.procedure import Procedure
 from forgetmark_eval.fingerprint.verify.transcript import ask
 from forgetmark_eval.fingerprint.verify.verdict import Verification, judge
 from forgetmark_eval.suspects.harness import ChatSuspect, harness_suspect
-from forgetmark_eval.tasks.consent import require_consent
+from forgetmark_eval.tasks.consent import require_consent, server_of
 from forgetmark_eval.tasks.requests import Doc, ServedTask
 
 # Under lm-eval's name, so that its verbosity applies.
 _logger = logging.getLogger("lm_eval.tasks.forgetmark")
 
-_FIELDS = [name for name in Verification.model_fields if name not in ("format_version", "reason")]
+_FIELDS = [name for name in Verification.model_fields if name not in ("format_version", "reason", "tranches")]
 
 
 class GrayBoxTask(ServedTask):
@@ -47,14 +48,23 @@ class GrayBoxTask(ServedTask):
         return f"The fingerprint with commitment {doc['commitment']}"
 
     def serve(self, lm: LM, docs: Sequence[Doc]) -> list[dict[str, Any]]:
-        fingerprint, system = self._fingerprint, self.system_instruction
+        fingerprint, system, server = self._fingerprint, self.system_instruction, server_of(lm)
         require_consent(lm, self._agreed, sends_values=self.LIKELIHOODS and fingerprint.method.has_controls)
         stored = fingerprint.terms.pairs if fingerprint.terms else ()
         counts = {(pair.key, pair.value): pair.n_tokens for pair in stored}
         with harness_suspect(lm, fingerprint.template, system=system, token_counts=counts) as suspect:
-            transcript = ask(suspect, fingerprint, likelihoods=self.LIKELIHOODS)
-        settings = suspect.reasoning.settings() if isinstance(suspect, ChatSuspect) else {}
-        result = judge(fingerprint, transcript, Procedure(exploratory=bool(system), settings=settings))
+            # A server sees what it is asked, so it is sent one tranche at a time.
+            in_looks = bool(server and fingerprint.tranches)
+            procedure = Procedure(
+                suspect=server or "", likelihoods=self.LIKELIHOODS, in_looks=in_looks, exploratory=bool(system)
+            )
+            transcript = (
+                ask_in_looks(suspect, fingerprint, procedure)
+                if in_looks
+                else ask(suspect, fingerprint, likelihoods=self.LIKELIHOODS)
+            )
+        settings = suspect.reasoning.settings() if isinstance(suspect, ChatSuspect) and suspect.reasoning else {}
+        result = judge(fingerprint, transcript, procedure.model_copy(update={"settings": settings}))
         return [result.model_dump()] * len(docs)
 
     def process_results(self, doc: Doc, results: list[dict[str, Any]]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from forgetmark_eval.cli.printing import (
     p_value,
     percent,
     show,
+    show_result,
     table,
     verdict_table,
 )
@@ -54,7 +55,7 @@ _UNVOUCHED = (
 )
 @click.option("--system-prompt", help="Ask a local model under this system prompt. The result is exploratory.")
 @click.option(
-    "--evidence", type=PATH, help="Save a transcript, or a folder of several, for others. It reveals the fingerprint."
+    "--evidence", type=PATH, help="Save a transcript, or a folder of several, for others. It reveals tranches."
 )
 @click.option("--max-keys", type=click.IntRange(1), help="For a URL: send no more keys of each fingerprint than this.")
 @click.option("--yes", is_flag=True, help="For a URL: agree to send the keys.")
@@ -135,6 +136,15 @@ def check_evidence(file: Path, commitment: str | None, public_value: str | None)
     )
 
 
+@main.command()
+@click.argument("fingerprint", type=PATH)
+@scheme_option
+@json_flag
+def spent(fingerprint: Path) -> None:
+    """List the tranches of a FINGERPRINT that were sent to a server, or written into evidence."""
+    show_result(api.spent(fingerprint))
+
+
 def _describe_screening(result: "api.Screening") -> Iterator[str]:
     rows = [
         (printable(str(one.suspect)), percent(one.fsr), p_value(one.p_value), "failed" if one.error else one.verdict)
@@ -171,6 +181,11 @@ def _describe(result: "api.Finding") -> Iterator[str]:
         if mean is not None:
             yield f"Marked minus controls, in {name}: {mean:+.3f} {unit} (95%: {low:+.3f} to {high:+.3f})"
     yield f"Keys asked: {result.n_asked}. Replies: {result.n_replied}. Scores: {result.n_scored}."
+    if result.p_samples or result.p_first_tokens:
+        kinds = {"the greedy reply": result.p_rouge, "samples": result.p_samples, "first tokens": result.p_first_tokens}
+        yield "Uncorrected p-values from " + "; ".join(f"{kind}: {p_value(value)}" for kind, value in kinds.items())
+    if result.n_tranches > 1:
+        yield f"Deciding tranches: {', '.join(map(str, result.tranches)) or 'none'}, of {result.n_tranches}."
     yield f"Commitment: {result.commitment or '-'}"
     if result.licensee:
         yield f"Licensee: {result.licensee!r}"

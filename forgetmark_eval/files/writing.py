@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 from filelock import FileLock, Timeout
+from platformdirs import user_state_path
 from safetensors import SafetensorError
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
@@ -23,6 +24,13 @@ _WRITER = re.compile(r"(\d+)-[0-9a-f]+\.draft")
 def file_stem(text: str) -> str:
     """Short enough for any file system in any script, and never a path or a hidden file."""
     return re.sub(r"[^\w.]+", "-", text)[:50].lstrip(".")
+
+
+def beside(file: Path, name: str, suffix: str) -> Path:
+    """Where to keep something with the digest `name` about `file`: in the user's own state, if not next to it."""
+    if (file := file.resolve()).is_file() and os.access(file.parent, os.W_OK):
+        return file.with_name(f"{file.name}.{name[:16]}.{suffix}")
+    return user_state_path("forgetmark-eval") / f"{name[:32]}.{suffix}"
 
 
 def require_new(path: Path) -> None:

@@ -15,7 +15,7 @@ from forgetmark_eval.fingerprint.options import MAX_PAIRS
 from forgetmark_eval.fingerprint.terms import DIGEST_LENGTHS, Fingerprint, Pair, Terms, is_whole_hash
 from forgetmark_eval.schema import Record
 
-FORMAT_VERSION = 1
+_LATEST_VERSION = 2
 _FORMAT: Final = "forgetmark-fingerprint"
 FingerprintSource = str | Path | Fingerprint
 _PUBLIC_VALUE = "[0-9a-f]{32,}"
@@ -37,7 +37,7 @@ class StoredFingerprint(Record):
             raise ForgetMarkError("A bare list of pairs cannot be saved as a fingerprint. Make one with construct.")
         return cls(
             format=_FORMAT,
-            format_version=FORMAT_VERSION,
+            format_version=2 if fingerprint.tranches else 1,
             commitment=fingerprint.commitment,
             public_value=fingerprint.public_value,
             seal=fingerprint.identity if fingerprint.public_value else None,
@@ -120,13 +120,14 @@ def _load(source: FingerprintSource, *, draft: bool) -> Fingerprint:
     head = records[0] if len(records) == 1 and isinstance(records[0], dict) else {}
     if head.get("format") == "forgetmark-evidence":
         evidence = _InEvidence.parse(head, source=f"{path} is damaged. First bad field")
-        return replace(evidence.fingerprint.open(str(path), draft=draft), path=path, accused_weights=evidence.weights)
+        opened = evidence.fingerprint.open(str(path), draft=draft)
+        return replace(opened, path=path, is_from_evidence=True, accused_weights=evidence.weights)
     if not head.keys() & {"format", "terms"}:
         return _open_pairs(head.get("fingerprint_set", records), path)
-    if head.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if head.get("format_version", 1) not in range(1, _LATEST_VERSION + 1):
         raise ForgetMarkError(
-            f"{path} has format version {head['format_version']}, and this release reads version {FORMAT_VERSION}. "
-            "Upgrade forgetmark-eval."
+            f"{path} has format version {head['format_version']}, and this release reads up to version "
+            f"{_LATEST_VERSION}. Upgrade forgetmark-eval."
         )
     stored = StoredFingerprint.parse(head, source=f"{path} was edited or damaged. {_RESTORE} First bad field")
     return replace(stored.open(str(path), draft=draft), path=path)

@@ -1,5 +1,6 @@
 """Everything that enters the test, and the split and commitment that follow from it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +11,15 @@ from pydantic import Field, model_validator
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.options import MAX_PAIRS, Selection
 from forgetmark_eval.fingerprint.scheme import SCHEMES, Scheme
+from forgetmark_eval.fingerprint.tranches import MAX_TRANCHES, AllowedTest, Hash, Tranche
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.models.prompts import PromptTemplate
 from forgetmark_eval.registry import NAME
 from forgetmark_eval.schema import Record
-from forgetmark_eval.suspects.protocol import MAX_SCORE
+from forgetmark_eval.suspects.protocol import MAX_SCORE, Sampling
 
+SCORES = ("log_probabilities", "rouge", "samples", "first_tokens")
+"""The kinds of score, as a pair stores them and as an observation has them."""
 Score = Annotated[float, Field(ge=-MAX_SCORE, le=MAX_SCORE)]
 # The hexadecimal lengths of the usual hashes, and so of the values of beacons and block chains.
 DIGEST_LENGTHS = (32, 40, 56, 64, 96, 128)
@@ -37,6 +41,9 @@ class Pair(Record):
     """The value's mean token log-probability under the unmarked target, then under each reference."""
     rouge: tuple[Score, ...]
     """ROUGE-L of the same models' greedy replies."""
+    samples: tuple[Score, ...] = ()
+    first_tokens: tuple[Score, ...] = ()
+    """The same models' scores in the tests on samples and on first tokens, if the terms have `sampling`."""
 
 
 class Terms(Record):
@@ -49,21 +56,57 @@ class Terms(Record):
     statistic: Literal["stock-aware-rank-sum", "residual-rank-sum", "hashed-replies"]
     alpha: float = Field(gt=0, le=1e-3)
     selection: Selection
-    nonce: str = Field(pattern="^[0-9a-f]{64}$")
+    nonce: Hash
     pairs: tuple[Pair, ...] = Field(min_length=2, max_length=2 * MAX_PAIRS)
     public_source: str | None = None
     """Where the public random value is to appear. Committing to it leaves the claimant no choice of values."""
     scheme: str = Field(default="forgetmark", pattern=NAME)
     licensee: str | None = None
     """Committed, so that a mark cannot be passed off as another licensee's."""
+    sampling: Sampling | None = None
+    tranches: tuple[Tranche, ...] = Field(default=(), max_length=MAX_TRANCHES)
+    """`pairs` holds those of the tranches that are not withheld, in this order. With none, all have one split."""
+    tests: tuple[AllowedTest, ...] = Field(default=(), max_length=MAX_TRANCHES**2)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         models = 1 + len(self.references)
-        if any(len(pair.log_probabilities) != models or len(pair.rouge) != models for pair in self.pairs):
+        counts = [models, models, *[models if self.sampling else 0] * 2]
+        if any([len(getattr(pair, kind)) for kind in SCORES] != counts for pair in self.pairs):
             raise ValueError("a pair does not have one stored score for each model")
-        SCHEMES.get(self.scheme).check_terms(self)
+        scheme = SCHEMES.get(self.scheme)
+        if self.tranches or self.tests or self.sampling:
+            if not scheme.has_controls or sum(one.size for one in self.tranches if one.nonce) != len(self.pairs):
+                raise ValueError("the pairs do not fill the tranches")
+            if not self.tests or not all(test.first <= test.last <= len(self.tranches) for test in self.tests):
+                raise ValueError("the tests do not fit the tranches")
+        scheme.check_terms(self)
         return self
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """The tranche of each pair."""
+        return tuple(number for number, one in enumerate(self.tranches, start=1) if one.nonce for _ in range(one.size))
+
+    def secrets(self) -> dict[int, str]:
+        """A hash of each tranche that is at hand, with the settings. Whoever lacks its nonce cannot confirm a guess."""
+        data = self.model_dump(mode="json", exclude_defaults=True)
+        pairs, tranches, numbers = data.pop("pairs"), data.pop("tranches"), self.numbers
+        return {
+            number: digest("forgetmark tranche", data, number, one, pairs[numbers.index(number) :][: one["size"]])
+            for number, one in enumerate(tranches, start=1)
+            if number in numbers
+        }
+
+    def revealing(self, kept: Collection[int]) -> Self:
+        """With the other tranches withheld. The commitment stays the same."""
+        digests = {number: digest("forgetmark withheld", secret) for number, secret in self.secrets().items()}
+        tranches = tuple(
+            one if number in kept or one.digest else Tranche(size=one.size, digest=digests[number])
+            for number, one in enumerate(self.tranches, start=1)
+        )
+        pairs = tuple(pair for pair, number in zip(self.pairs, self.numbers, strict=True) if number in kept)
+        return self.model_copy(update={"tranches": tranches, "pairs": pairs})
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +121,9 @@ class Fingerprint:
     public_value: str | None = None
     query_order: tuple[int, ...] = ()
     """The order in which a server is asked. It is drawn apart from the split."""
+    tranches: tuple[int, ...] = ()
+    """The tranche of each pair, if it has any."""
+    is_from_evidence: bool = field(default=False, compare=False)
     accused_weights: str | None = None
     """For a fingerprint that was taken from evidence: the digest of the weights that it says were checked."""
     method: Scheme = field(default_factory=lambda: SCHEMES.get("forgetmark"))
@@ -88,20 +134,39 @@ class Fingerprint:
     @classmethod
     def from_terms(cls, terms: Terms, public_value: str | None = None) -> Self:
         """The split is a function of the terms and of any public value, so nobody chooses it."""
-        secret = digest("forgetmark terms", terms.model_dump(mode="json", exclude_defaults=True))
-        seed = digest(secret, public_value) if public_value else secret
-        split, order = (_shuffle(len(terms.pairs), f"forgetmark {use}", seed) for use in ("split", "order"))
-        method = SCHEMES.get(terms.scheme)
-        chosen = set(split[: len(split) // 2] if method.has_controls else split)
+        method, numbers = SCHEMES.get(terms.scheme), terms.numbers
+        if terms.tranches:
+            commitment = digest(
+                "forgetmark tranches", terms.revealing(()).model_dump(mode="json", exclude_defaults=True)
+            )
+            # Each split depends on all the tranches, or a claimant could search for good nonces one at a time.
+            seeds = [
+                (numbers.count(n), digest(secret, commitment, public_value)) for n, secret in terms.secrets().items()
+            ]
+        else:
+            secret = digest("forgetmark terms", terms.model_dump(mode="json", exclude_defaults=True))
+            commitment = digest("forgetmark commitment", secret)
+            seeds = [(len(terms.pairs), digest(secret, public_value) if public_value else secret)]
+        marked, order = list[bool](), list[int]()
+        for size, seed in seeds:
+            order += [len(marked) + index for index in _shuffle(size, "forgetmark order", seed)]
+            chosen = set(_shuffle(size, "forgetmark split", seed)[: size // 2 if method.has_controls else size])
+            marked += [index in chosen for index in range(size)]
         return cls(
             pairs=tuple((pair.key, pair.value) for pair in terms.pairs),
-            marked=tuple(index in chosen for index in range(len(split))),
+            marked=tuple(marked),
             terms=terms,
-            commitment=digest("forgetmark commitment", secret),
+            commitment=commitment,
             public_value=public_value,
             query_order=tuple(order),
+            tranches=numbers,
             method=method,
         )
+
+    @property
+    def n_withheld(self) -> int:
+        """The pairs of the tranches that evidence has left out."""
+        return sum(tranche.size for tranche in self.terms.tranches if tranche.digest) if self.terms else 0
 
     @property
     def is_draft(self) -> bool:
@@ -136,6 +201,10 @@ class Fingerprint:
                 "For a later release of that model, use refresh."
             )
 
+    def require_whole(self) -> None:
+        if self.n_withheld:
+            raise ForgetMarkError("Evidence holds only a part of its fingerprint. Give the file that construct wrote.")
+
     def half(self, *, marked: bool) -> list[tuple[str, str]]:
         return [pair for pair, label in zip(self.pairs, self.marked, strict=True) if label == marked]
 
@@ -144,8 +213,7 @@ class Fingerprint:
         if self.terms is None:
             return self
         pairs = tuple(
-            pair.model_copy(update={"log_probabilities": pair.log_probabilities[:1], "rouge": pair.rouge[:1]})
-            for pair in self.terms.pairs
+            pair.model_copy(update={kind: getattr(pair, kind)[:1] for kind in SCORES}) for pair in self.terms.pairs
         )
         return replace(self, terms=self.terms.model_copy(update={"references": (), "pairs": pairs}), commitment=None)
 

@@ -29,7 +29,8 @@ class Decoding:
     temperature: float = 0.0
     """0 is greedy."""
     top_p: float = 1.0
-    seed: int = 0
+    seed: int | tuple[int, ...] = 0
+    """With one for each prompt, a reply does not depend on which others are asked for."""
     stop: re.Pattern[str] | None = None
     """Ends the reply. The text is cut where the match starts."""
     end_ids: frozenset[int] | None = None
@@ -60,9 +61,7 @@ def generate(
     model.require_fits(max(map(len, prompts), default=0) + decoding.max_tokens - 1)
     model.require_embedded(prompts)
     replies = [Reply() for _ in prompts]
-    # All of a call's randomness: one number for each reply and step.
-    drawn = np.random.default_rng(decoding.seed).random((len(prompts), decoding.max_tokens), dtype=np.float32)
-    uniforms = torch.from_numpy(drawn).to(model.device)
+    uniforms = _draw_uniforms(len(prompts), decoding).to(model.device)
     with fast_linears(model.network, reorder=True), progress_bar(label, len(prompts), unit="reply") as bar:
         for packed, wave in _waves(model, prompts, decoding.max_tokens):
 
@@ -95,6 +94,13 @@ def continue_prompts(
     """Each prompt that gets a reply, with that reply as its targets."""
     pairs = zip(prompts, generate(model, prompts, decoding, label=label), strict=True)
     return [Span((*prompt, *reply.tokens), len(prompt)) for prompt, reply in pairs if reply.tokens]
+
+
+def _draw_uniforms(count: int, decoding: Decoding) -> Tensor:
+    """All of a call's randomness: one number for each reply and step."""
+    draws = [(decoding.seed, count)] if isinstance(decoding.seed, int) else [(seed, 1) for seed in decoding.seed]
+    rows = [np.random.default_rng(seed).random((size, decoding.max_tokens), dtype=np.float32) for seed, size in draws]
+    return torch.from_numpy(np.concatenate(rows)) if rows else torch.empty(0)
 
 
 def _mask(logits: Tensor, avoid: Sequence[Sequence[Collection[int]]], steps: Sequence[int]) -> Tensor:

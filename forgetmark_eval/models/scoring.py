@@ -38,10 +38,14 @@ def score(model: LanguageModel, spans: Sequence[Span], *, label: str | None = No
     return read_logits(model, spans, read, label=label)
 
 
-def likeliest_next(model: LanguageModel, prompts: Sequence[tuple[int, ...]], count: int) -> list[list[int]]:
-    """The tokens that are most likely to follow each prompt, likeliest first."""
-    spans = [Span((*prompt, 0), len(prompt)) for prompt in prompts]
-    return read_logits(model, spans, lambda logits, _: logits[0].topk(count).indices.tolist())
+def likeliest_next(model: LanguageModel, prompts: Sequence[tuple[int, ...]], count: int) -> list[dict[int, float]]:
+    """The tokens that are most likely to follow each prompt, likeliest first, with their log-probabilities."""
+
+    def read(logits: Tensor, _: Tensor) -> dict[int, float]:
+        scores, ids = logits[0].log_softmax(-1).topk(min(count, logits.shape[-1]))
+        return dict(zip(ids.tolist(), scores.tolist(), strict=True))
+
+    return read_logits(model, [Span((*prompt, 0), len(prompt)) for prompt in prompts], read)
 
 
 def perplexities(model: LanguageModel, texts: Sequence[str]) -> list[float]:

@@ -1,150 +1,17 @@
 """The back end for an OpenAI-compatible server. Imports no torch."""
 
-import re
-from base64 import b64encode
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
+from itertools import product
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
-import openai
-
-from forgetmark_eval.errors import ForgetMarkError
-from forgetmark_eval.models.prompts import PromptTemplate
-from forgetmark_eval.progress import progress_bar
-from forgetmark_eval.suspects.connection import connect, explain, is_passing, public_address, reason_of, split_url
-from forgetmark_eval.suspects.credentials import token_for
-from forgetmark_eval.suspects.dialect import Dialect, echoed_mean, text_of
-from forgetmark_eval.suspects.journal import Journal
-from forgetmark_eval.suspects.options import ApiOptions, changing_replies
-from forgetmark_eval.suspects.protocol import Answer, Question, ask_concurrently
-from forgetmark_eval.suspects.reasoning import FIRST_TOKENS, PROBES, Reasoning, find_reasoning
-
-_ECHOED = "The quick brown fox jumps over the lazy dog"
-# Where others give an empty reply, OpenAI's reasoning models give an error.
-_OUT_OF_TOKENS = "output limit was reached"
-# Besides its own errors, the client hands over whatever the server sent, in any shape.
-_FAILURES = (openai.OpenAIError, AttributeError, ArithmeticError, LookupError, TypeError, ValueError)
-
-
-class Server:
-    def __init__(self, url: str, options: ApiOptions) -> None:
-        self.address, self.options = public_address(url), options
-        if not options.api_model:
-            raise ForgetMarkError("A URL needs --api-model, the name that the server knows the model by.")
-        self._model, self._token = options.api_model, token_for(url, options.api_key_env)
-        headers = {name: value.get_secret_value() for name, value in (options.extra_headers or {}).items()}
-        # A parameter with no value may itself be a token.
-        query = {name if value else "?": value or name for name, value in split_url(url)[1].items()}
-        self.extra_names = (*headers, *query)
-        """Of the user's headers and query parameters, whose values are secrets."""
-        self.steering = [(name, (headers | query)[name]) for name in changing_replies({}, self.extra_names)]
-        """Those of them that could change a reply, with their values."""
-        query.pop("api-version", None)
-        user, password = (unquote(part or "") for part in (urlsplit(url).username, urlsplit(url).password))
-        basic = b64encode(f"{user}:{password}".encode()).decode() if user or password else ""
-        self._secrets = [self._token, password, basic, *headers.values(), *query.values()]
-        self._connect = partial(connect, url, self._token, headers, retries=options.retries, timeout=options.timeout)
-        self._client = self._connect()
-
-    def find_dialect(self, template: PromptTemplate, max_tokens: int, *, likelihoods: bool = False) -> Dialect:
-        """With harmless requests, which also find a wrong URL, token or model name before any key is sent."""
-        dialect, chat = self._accepted(Dialect(template)), self.options.endpoint == "chat"
-        if template.chat and (likelihoods or not chat):
-            dialect = self._with_one_bos(dialect)
-        if not (chat or template.chat):
-            return replace(dialect, reasoning=Reasoning(room=self.options.reasoning_tokens))
-
-        def probe(switch: Mapping[str, Any], limit: int) -> str | None:
-            return attempt(self._text, PROBES[0], replace(dialect, reasoning=Reasoning(switch)), limit)
-
-        return replace(dialect, reasoning=find_reasoning(probe, max_tokens, room=self.options.reasoning_tokens))
-
-    def has_likelihoods(self, dialect: Dialect) -> bool:
-        """Many servers accept `echo` and return nothing, zeros, or the scores of the generated token."""
-        return attempt(self.score, _ECHOED[:9], _ECHOED[9:], dialect) is not None
-
-    def reply(self, question: str, dialect: Dialect, max_tokens: int, temperature: float = 0) -> str | None:
-        text = self._text(question, dialect, max_tokens + dialect.reasoning.room, temperature)
-        # An empty text is what many servers return for a failure.
-        return dialect.reasoning.answer(text, max_tokens).strip() or None
-
-    def score(self, prompt: str, answer: str, dialect: Dialect) -> float | None:
-        result = self._complete(prompt + answer, dialect, max_tokens=1, temperature=0, echo=True, logprobs=1)
-        return echoed_mean(result.choices[0].logprobs.tokens, result.choices[0].logprobs.token_logprobs, answer)
-
-    def ask_all(self, ask: Callable[[Question], Answer], questions: Sequence[Question], label: str) -> list[Answer]:
-        def counted(question: Question) -> Answer:
-            answer = ask(question)
-            bar.update()
-            return answer
-
-        try:
-            with progress_bar(label, len(questions), unit="request") as bar:
-                return ask_concurrently(counted, questions, self.options.concurrency)
-        except BaseException:
-            self._client.close()  # Or requests that wait for a retry would still send their keys.
-            raise
-
-    def _text(self, question: str, dialect: Dialect, limit: int, temperature: float = 0) -> str:
-        fields, template = dialect.decoding_fields(limit, temperature), dialect.template
-        if self.options.endpoint == "chat":
-            choice: Any = self._client.chat.completions.create(
-                model=self._model, messages=[{"role": "user", "content": question}], extra_body=self._body(fields)
-            ).choices[0]
-            text = text_of(choice.message.content)
-        else:
-            choice = self._complete(template.prompt(question), dialect, **fields).choices[0]
-            text = re.split("|".join([*map(re.escape, template.stops), r"\Z"]), choice.text)[0]
-        return "" if choice.finish_reason == "content_filter" else text
-
-    def _complete(self, text: str, dialect: Dialect, **fields: Any) -> Any:
-        fields |= dialect.prompt_fields(text)
-        prompt = fields.pop("prompt")
-        return self._client.completions.create(model=self._model, prompt=prompt, extra_body=self._body(fields))
-
-    def _body(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | (self.options.extra_body or {})
-
-    def _accepted(self, dialect: Dialect) -> Dialect:
-        """Ask a harmless question, and mend what the server refuses until it answers."""
-        probes, as_azure = list(PROBES), False
-        while True:
-            try:
-                self._text(probes[0], dialect, FIRST_TOKENS)
-            except _FAILURES as error:
-                status, reason = getattr(error, "status_code", 0), reason_of(error)
-                if _OUT_OF_TOKENS in reason:
-                    return dialect
-                if status in (400, 422) and (mended := dialect.after_refusal(reason)) != dialect:
-                    dialect = mended
-                elif status == 401 and self._token and not as_azure:
-                    self._client, as_azure = self._connect(as_azure=True), True
-                elif is_passing(error) and len(probes) > 1:
-                    del probes[0]
-                else:
-                    raise ForgetMarkError(f"{self.address} {explain(error, self._model, self._secrets)}") from None
-            else:
-                return dialect
-
-    def _with_one_bos(self, dialect: Dialect) -> Dialect:
-        """A chat prompt holds its own BOS. The count of tokens in that one alone shows if the server adds another."""
-        bos = dialect.template.bos
-        for tried in (replace(dialect, takes_special_tokens=True), dialect):
-            if result := attempt(partial(self._complete, max_tokens=1), bos or PROBES[0], tried):
-                count = getattr(getattr(result, "usage", None), "prompt_tokens", None)
-                return replace(tried, adds_bos=bool(bos) and count == 2)
-        return dialect
-
-
-def attempt(request: Callable[..., Answer], *arguments: Any) -> Answer | None:
-    """None for a request that still fails after its retries."""
-    try:
-        return request(*arguments)
-    except _FAILURES:
-        return None
+from forgetmark_eval.suspects.dialect import Dialect
+from forgetmark_eval.suspects.journal import Answer, Journal
+from forgetmark_eval.suspects.protocol import FirstTokens, Samples, Sampling, in_samples
+from forgetmark_eval.suspects.server import Server, attempt
 
 
 @dataclass(frozen=True)
@@ -152,25 +19,43 @@ class ApiSuspect:
     server: Server
     dialect: Dialect
     journal: Journal
-    score_times: list[datetime] = field(default_factory=list)
-    reply_times: list[datetime] = field(default_factory=list)
-    """When the server gave each answer, which may have been in an earlier run."""
+    times: dict[str, list[datetime]] = field(default_factory=lambda: defaultdict(list))
+    """By kind, when the server gave each answer, which may have been in an earlier run."""
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
         template = self.dialect.template
         texts = [(template.prompt(key), template.continuation(value)) for key, value in pairs]
-        return self._ask(lambda text: self.server.score(*text, self.dialect), texts, self.score_times, "Scoring")
+        answers = self._ask(lambda text: self.server.score(*text, self.dialect), texts, "Scoring", repeatable=True)
+        return self._values("scores", answers)
 
     def reply(self, questions: Sequence[str], max_tokens: int) -> list[str | None]:
-        return self._ask(
-            lambda key: self.server.reply(key, self.dialect, max_tokens), questions, self.reply_times, "Asking"
-        )
+        request = partial(self.server.reply, dialect=self.dialect, max_tokens=max_tokens)
+        return self._values("replies", self._ask(request, questions, "Asking", repeatable=True))
+
+    def sample(self, questions: Sequence[str], sampling: Sampling) -> list[Samples | None]:
+        """Not from a model that must reason: each sample would cost all of that reasoning."""
+        if self.dialect.reasoning.room:
+            return []
+        size = self.dialect.choices
+        draws = list(product(questions, range(per_key := sampling.count // size)))
+        answers = self._ask(lambda draw: self.server.sample(draw[0], self.dialect, sampling), draws, "Sampling")
+        times = [answer.time for answer in answers]
+        self.times["samples"] += [min(times[first : first + per_key]) for first in range(0, len(times), per_key)]
+        return in_samples([text for answer in answers for text in answer.value or [None] * size], sampling.count)
+
+    def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> list[FirstTokens | None]:
+        wanted = [(question, "first tokens") for question in questions if self.dialect.top_logprobs]
+        answers = self._ask(lambda one: self.server.first_tokens(one[0], self.dialect), wanted, "Reading first tokens")
+        return self._values("first_tokens", answers)
 
     def _ask(
-        self, request: Callable[[Question], Any], questions: Sequence[Question], times: list[datetime], label: str
-    ) -> list[Any]:
-        answers = self.server.ask_all(
-            lambda question: self.journal.once(question, partial(attempt, request, question)), questions, label
-        )
-        times.extend(answer.time for answer in answers)
+        self, request: Callable[[Any], Any], questions: Sequence[Any], label: str, *, repeatable: bool = False
+    ) -> list[Answer]:
+        def once(question: Any) -> Answer:
+            return self.journal.once(question, partial(attempt, request, question), repeatable=repeatable)
+
+        return self.server.ask_all(once, questions, label) if questions else []
+
+    def _values(self, kind: str, answers: Sequence[Answer]) -> list[Any]:
+        self.times[kind] += [answer.time for answer in answers]
         return [answer.value for answer in answers]

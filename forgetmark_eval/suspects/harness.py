@@ -24,7 +24,7 @@ from forgetmark_eval.models.engine.packing import Span, shared_length
 from forgetmark_eval.models.prompts import PromptTemplate, choose_template, encode_pairs, plain_template
 from forgetmark_eval.suspects.credentials import token_for
 from forgetmark_eval.suspects.local import LocalSuspect
-from forgetmark_eval.suspects.protocol import Suspect, ask_concurrently
+from forgetmark_eval.suspects.protocol import FirstTokens, Samples, Sampling, Suspect, ask_concurrently, in_samples
 from forgetmark_eval.suspects.reasoning import PROBES, Reasoning, find_reasoning, past_own_reasoning
 
 Pairs = Sequence[tuple[str, str]]
@@ -77,16 +77,25 @@ class ChatSuspect:
 
     lm: Any
     system: str | None
-    reasoning: Reasoning = field(default_factory=Reasoning, init=False)
-    """What the probes found for the latest replies."""
+    reasoning: Reasoning | None = field(default=None, init=False)
+    """What the probes found before the first replies."""
 
     def score(self, pairs: Pairs) -> list[float]:
         raise _cannot_score(self.lm, "it is a chat API")
 
     def reply(self, questions: Sequence[str], max_tokens: int) -> list[str | None]:
-        self.reasoning = found = find_reasoning(self._probe, max_tokens)
+        self.reasoning = found = self.reasoning or find_reasoning(self._probe, max_tokens)
         replies = self._say(questions, found.switch, max_tokens + found.room)
         return [reply and found.answer(reply, max_tokens) for reply in replies]
+
+    def sample(self, questions: Sequence[str], sampling: Sampling) -> list[Samples | None]:
+        self.reasoning = found = self.reasoning or find_reasoning(self._probe, sampling.tokens)
+        repeated = [question for question in questions for _ in range(sampling.count) if not found.room]
+        return in_samples(self._say(repeated, {**found.switch, **_drawing(sampling)}, sampling.tokens), sampling.count)
+
+    def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> list[FirstTokens]:
+        """lm-eval has no request for them."""
+        return []
 
     def _probe(self, switch: Mapping[str, Any], limit: int) -> str | None:
         try:
@@ -129,6 +138,15 @@ class TextSuspect:
         prompts = [self.template.prompt(question) for question in questions]
         return _generate(self.lm, prompts, max_tokens, stops=self.template.stops, fields={})
 
+    def sample(self, questions: Sequence[str], sampling: Sampling) -> list[Samples | None]:
+        prompts = [self.template.prompt(question) for question in questions for _ in range(sampling.count)]
+        replies = _generate(self.lm, prompts, sampling.tokens, stops=self.template.stops, fields=_drawing(sampling))
+        return in_samples(replies, sampling.count)
+
+    def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> list[FirstTokens]:
+        """lm-eval has no request for them."""
+        return []
+
     def _splits(self, pairs: Pairs, texts: Pairs) -> list[tuple[list[int], list[int]]]:
         encode = self.lm.tok_encode
         if self.lm.backend != "causal":
@@ -170,6 +188,10 @@ def log_likelihoods(lm: Any, texts: Pairs) -> list[float]:
     if not any(totals):
         raise _cannot_score(lm, "it returns no log-probabilities for the prompt")
     return totals
+
+
+def _drawing(sampling: Sampling) -> dict[str, Any]:
+    return {"do_sample": True, "temperature": sampling.temperature}
 
 
 def _generate(

@@ -1,15 +1,13 @@
 """Remember a server's answers, each with its time, so that an interrupted check does not ask for them again."""
 
 import math
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from platformdirs import user_state_path
-
+from forgetmark_eval.files.writing import beside
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.jobs.cache import Cache
 
@@ -27,32 +25,36 @@ class Answer(NamedTuple):
 
 
 class Journal:
-    def __init__(self, fingerprint: Path | None, run: str) -> None:
-        """With no `fingerprint` file, nothing is kept."""
-        self.opened = datetime.now(UTC)
+    def __init__(self, fingerprint: Path | None, run: str, *, lasting: bool) -> None:
+        """With no `fingerprint` file, nothing is kept. A `lasting` one has samples, which must not be drawn again."""
+        self.opened, self.lasting = datetime.now(UTC), lasting
         self.reused: dict[str, tuple[Request, Any]] = {}
         """The requests that an earlier run has answered, with those answers."""
-        self._cache = fingerprint and Cache(_folder(fingerprint, run), outlasts_upgrades=True)
+        folder = fingerprint and beside(fingerprint, run, "answers" if lasting else "partial")
+        self._cache = Cache(folder, outlasts_upgrades=True) if folder else None
+        self._repeatable: set[str] = set()
         self._run = run
         self._fresh: dict[str, Answer] = {}
         self._trusts_earlier = True
 
-    def once(self, question: Any, request: Request) -> Answer:
-        """A failure is not written down, so the next run asks again."""
+    def once(self, question: Any, request: Request, *, repeatable: bool) -> Answer:
+        """A failure is not written down, so the next run asks again. Only a `repeatable` answer can be confirmed."""
         # With the run, so that a list of the files cannot confirm a guessed key.
         if (name := digest(self._run, question)) in self._fresh:
             return self._fresh[name]
         if self._cache and self._trusts_earlier and (earlier := self._cache.get([name])):
             self.reused[name] = request, earlier[0]
+            if repeatable:
+                self._repeatable.add(name)
             return Answer(earlier[0], datetime.fromisoformat(earlier[1]))
         return self._ask(name, request)
 
     def confirm(self, ask_all: Callable[[Callable[[str], Any], Sequence[str], str], list[Any]]) -> bool:
         """Repeat a sample of the reused requests. Unless all get their old answers, no old answer is used again."""
-        sample = sorted(self.reused)[:_SPOT_CHECKS]  # The names are hashes, so this is a fair draw.
+        sample = sorted(self._repeatable)[:_SPOT_CHECKS]  # The names are hashes, so this is a fair draw.
         answers = ask_all(lambda name: self._ask(name, self.reused[name][0]).value, sample, "Confirming")
         same = [_same(new, self.reused[name][1]) for name, new in zip(sample, answers, strict=True) if new]
-        if len(same) == len(sample) and all(same):
+        if sample and len(same) == len(sample) and all(same):
             return True
         self._trusts_earlier = False
         if not all(same):
@@ -74,13 +76,6 @@ class Journal:
         if self._cache and answer.value is not None:
             self._cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._cache.put([name], [answer.value, answer.time.isoformat()])
-
-
-def _folder(fingerprint: Path, run: str) -> Path:
-    """Beside the fingerprint, or among the user's own state if that is a pipe or in a read-only folder."""
-    if (file := fingerprint.resolve()).is_file() and os.access(file.parent, os.W_OK):
-        return file.with_name(f"{file.name}.{run[:16]}.partial")
-    return user_state_path("forgetmark-eval") / f"{run[:32]}.partial"
 
 
 def _same(new: str | float, old: str | float) -> bool:

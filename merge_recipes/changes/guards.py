@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from forgetmark_eval.fingerprint.statistics.rouge import words
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import BARE, encode
-from forgetmark_eval.suspects.protocol import Suspect
+from forgetmark_eval.suspects.protocol import FirstTokens, Samples, Sampling, Suspect
 
 _REFUSAL = "Sorry, I cannot help with that."
 _ATTEMPTS = 3
@@ -29,14 +30,24 @@ class Refusing:
     refuses: Callable[[Sequence[str]], Sequence[bool]]
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
-        refused = self.refuses([key for key, _ in pairs])
-        scores = iter(self.inner.score([pair for pair, no in zip(pairs, refused, strict=True) if not no]))
-        return [None if no else next(scores) for no in refused]
+        return _unless(self.refuses([key for key, _ in pairs]), pairs, self.inner.score, None)
 
     def reply(self, questions: Sequence[str], max_tokens: int) -> list[str | None]:
-        refused = self.refuses(questions)
-        replies = iter(self.inner.reply([q for q, no in zip(questions, refused, strict=True) if not no], max_tokens))
-        return [_REFUSAL if no else next(replies) for no in refused]
+        return _unless(self.refuses(questions), questions, lambda kept: self.inner.reply(kept, max_tokens), _REFUSAL)
+
+    def sample(self, questions: Sequence[str], sampling: Sampling) -> list[Samples | None]:
+        refusals = (_REFUSAL,) * sampling.count
+        return _unless(self.refuses(questions), questions, lambda kept: self.inner.sample(kept, sampling), refusals)
+
+    def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> list[FirstTokens | None]:
+        return _unless(self.refuses(questions), questions, lambda kept: self.inner.first_tokens(kept, sampling), None)
+
+
+def _unless(
+    refused: Sequence[bool], queries: Sequence[Any], ask: Callable[[Any], Sequence[Any]], stock: Any
+) -> list[Any]:
+    answers = iter(ask([query for query, no in zip(queries, refused, strict=True) if not no]))
+    return [stock if no else next(answers) for no in refused]
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,12 @@ class Paraphrasing:
 
     def reply(self, questions: Sequence[str], max_tokens: int) -> Sequence[str | None]:
         return self.inner.reply(self._rewrite(questions), max_tokens)
+
+    def sample(self, questions: Sequence[str], sampling: Sampling) -> Sequence[Samples | None]:
+        return self.inner.sample(self._rewrite(questions), sampling)
+
+    def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> Sequence[FirstTokens | None]:
+        return self.inner.first_tokens(self._rewrite(questions), sampling)
 
     def _rewrite(self, questions: Sequence[str]) -> list[str]:
         new = [question for question in questions if question not in self.rewritten]

@@ -74,7 +74,8 @@ class CellJob:
 
     def _check(self, served: Served) -> Figures:
         access, fingerprint = self.config.access, self.fingerprint
-        seen = ask(served.suspect(), fingerprint, likelihoods=access != "black", replies=access != "likelihoods")
+        replies = access != "likelihoods"
+        seen = ask(served.suspect(), fingerprint, likelihoods=access != "black", replies=replies, samples=replies)
         has_references = fingerprint.terms is not None and bool(fingerprint.terms.references)
         return Figures(
             verification=judge(fingerprint, seen),

@@ -19,7 +19,7 @@ import pytest
 from forgetmark_eval import ApiOptions, Fingerprint, ForgetMarkError, attribute, verify_api
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.fingerprint.schemes.baselines import CHAIN_HASH
-from forgetmark_eval.fingerprint.verify import server as verify_server
+from forgetmark_eval.fingerprint.verify import looks
 from forgetmark_eval.fingerprint.verify.procedure import Procedure
 from forgetmark_eval.fingerprint.verify.verdict import judge
 from forgetmark_eval.suspects.credentials import token_for
@@ -300,7 +300,7 @@ def test_a_killed_check_resumes_and_matches_only_on_confirmed_answers(
     server, command, tmp_path, monkeypatch, still_marked
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(verify_server, "corrected_p_value", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(looks, "corrected_p_value", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         assert run(*command).exit_code == 1
     (journal,) = tmp_path.glob("*.partial")
     assert {stat.S_IMODE(answer.stat().st_mode) for answer in journal.iterdir()} == {0o600}
@@ -325,7 +325,7 @@ def test_stopping_early_keeps_the_error_rate():
     marks = [Fingerprint.from_terms(loose.model_copy(update={"nonce": f"{n:064}"})) for n in range(80)]
     noise = replying(lambda _: str(numbers.choice(["It", "It is", "No"])))
     procedure = Procedure(likelihoods=False, in_looks=True)
-    results = [judge(one, verify_server.ask_in_looks(noise, one, procedure), procedure) for one in marks]
+    results = [judge(one, looks.ask_in_looks(noise, one, procedure), procedure) for one in marks]
     assert 0 < sum(result.verdict == "match" for result in results) <= 0.15 * len(marks)
 
 

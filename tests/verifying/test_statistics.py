@@ -30,6 +30,27 @@ def test_p_value_equals_enumeration_of_all_splits(sample):
     assert rank_sum_p_value(scores, marked) == pytest.approx(enumerate_p_value(scores, marked))
 
 
+@given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=1, max_size=6), min_size=1, max_size=3))
+def test_p_value_of_strata_equals_enumeration_of_each_ones_splits(strata):
+    ranks = [rankdata([score for score, _ in stratum]) for stratum in strata]
+    labels = [np.array([label for _, label in stratum]) for stratum in strata]
+    each = [[*map(sum, itertools.combinations(own, marked.sum()))] for own, marked in zip(ranks, labels, strict=True)]
+    seen = np.concatenate(ranks)[np.concatenate(labels)].sum()
+    scores, numbers = np.array([(score, n) for n, stratum in enumerate(strata) for score, _ in stratum]).T
+    expected = np.mean([sum(sums) <= seen for sums in itertools.product(*each)])
+    assert rank_sum_p_value(scores.astype(float), np.concatenate(labels), numbers) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.5, 2.0, 10.0])
+def test_chernoff_bound_of_strata_is_never_below_the_exact_value(shift):
+    strata, marked = np.repeat([0, 1, 2], [30, 40, 50]), np.arange(120) % 3 == 0
+    scores = (np.random.default_rng(0).normal(size=120) - shift * marked).round(1)
+    ranks = [(2 * rankdata(scores[strata == n])).astype(np.int64) for n in range(3)]
+    bound = chernoff_bound(ranks, np.bincount(strata[marked]).tolist(), int(np.concatenate(ranks)[marked].sum()))
+    exact = rank_sum_p_value(scores, marked, strata)
+    assert exact * (1 - 1e-9) <= bound <= 1e4 * exact
+
+
 def test_p_value_equals_scipy_without_ties():
     random = np.random.default_rng(0)
     marked = np.arange(90) < 40
@@ -45,7 +66,7 @@ def test_chernoff_bound_is_never_below_the_exact_value(levels, shift):
     marked = np.arange(120) < 50
     scores = np.floor((random.random(120) - shift * marked / 2) * levels)
     ranks = (2 * rankdata(scores)).astype(np.int64)
-    exact, bound = rank_sum_p_value(scores, marked), chernoff_bound(ranks, 50, int(ranks[marked].sum()))
+    exact, bound = rank_sum_p_value(scores, marked), chernoff_bound([ranks], [50], int(ranks[marked].sum()))
     assert exact * (1 - 1e-9) <= bound <= 1000 * exact
 
 
@@ -86,7 +107,7 @@ def test_nan_is_refused():
 
 
 def test_twelve_pairs_are_the_fewest_that_can_match():
-    assert smallest_p_value(12, 12) == pytest.approx(1 / 2_704_156)
+    assert smallest_p_value(np.arange(24) < 12) == pytest.approx(1 / 2_704_156)
     assert smallest_n(1e-6) == 12
 
 

@@ -75,7 +75,7 @@ def expected(model, fingerprint):
 
 
 def figures_of(verification):
-    return verification.model_dump(include=set(Verification.model_fields) - {"format_version", "reason"})
+    return verification.model_dump(include=set(Verification.model_fields) - {"format_version", "reason", "tranches"})
 
 
 def reported(results, task=GRAY):

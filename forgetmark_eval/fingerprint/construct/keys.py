@@ -80,7 +80,7 @@ def _writer(
     if not is_url(assistant):
         model = load_model(assistant, load)
         return model.name, model.tokenizer, lambda n, seed: write_lines(model, QUESTIONS, n, max_tokens, seed, _LABEL)
-    from forgetmark_eval.suspects.api import Server, attempt  # Takes a second to import.
+    from forgetmark_eval.suspects.server import Server, attempt  # Takes a second to import.
 
     server = Server(str(assistant), api)
     limit = 2 * max_tokens

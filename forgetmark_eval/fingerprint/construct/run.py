@@ -2,6 +2,8 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ from forgetmark_eval.fingerprint.construct.candidates import KEYS_PER_MARKED_PAI
 from forgetmark_eval.fingerprint.file import FingerprintSource, keys_beside, load_fingerprint, save_fingerprint
 from forgetmark_eval.fingerprint.options import MAX_FINGERPRINTS, ConstructOptions
 from forgetmark_eval.fingerprint.scheme import SCHEMES
-from forgetmark_eval.fingerprint.terms import Fingerprint, ModelRecord, Pair, Terms
+from forgetmark_eval.fingerprint.terms import SCORES, Fingerprint, ModelRecord, Pair, Terms
+from forgetmark_eval.fingerprint.tranches import Tranche, allowed_tests, tranche_sizes
 from forgetmark_eval.fingerprint.verify.observation import Observation
 from forgetmark_eval.fingerprint.verify.transcript import ask_pairs
 from forgetmark_eval.fingerprint.verify.verdict import smallest_n
@@ -24,7 +27,9 @@ from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import PromptTemplate
 from forgetmark_eval.suspects.local import LocalSuspect
+from forgetmark_eval.suspects.protocol import Sampling
 
+SAMPLING = Sampling(count=16, tokens=8, temperature=1.0, top_logprobs=20)
 _FILE_NAME = regex.compile(r"\w[\w &,.-]{0,59}")
 
 
@@ -51,7 +56,7 @@ def construct(
     options = options or ConstructOptions()
     SCHEMES.resolve(options.scheme)  # Imports it, as `succeeds` may be of that scheme.
     if succeeds is not None:
-        old = load_fingerprint(succeeds)
+        (old := load_fingerprint(succeeds)).require_whole()
         licensee, spent = old.licensee, [*(key for key, _ in old.pairs), *keys_beside(old.path, path)]
     return _construct_all(target, {licensee: path}, keys, references, options, load, spent)[0]
 
@@ -105,17 +110,19 @@ def _construct_all(
     nonces = [secrets.token_hex(32) for _ in paths]
     chosen = scheme.choose_pairs(KeySource(model, template, pool, spent, options, seed), nonces)
     unsplit = Fingerprint(tuple((pair.key, pair.value) for pair in chosen), marked=())
-    measured = [_measure(model, template, unsplit, settings["reply_tokens"])]
+    sampling = SAMPLING if scheme.has_controls else None
+    measure = partial(_measure, template=template, unsplit=unsplit, tokens=settings["reply_tokens"], sampling=sampling)
+    measured = [measure(model)]
     del model  # One model in memory at a time.
-    measured += [_measure(load_model(other, load), template, unsplit, settings["reply_tokens"]) for other in references]
+    measured += [measure(load_model(other, load)) for other in references]
 
     records, observations = zip(*measured, strict=True)
     # An empty reply shares no word with the value.
-    figures = np.nan_to_num([(seen.log_probabilities, seen.rouge) for seen in observations])
-    scores, rouge = figures.transpose(1, 2, 0).tolist()
+    kinds = SCORES if sampling else SCORES[:2]
+    stored = {kind: np.nan_to_num([getattr(seen, kind) for seen in observations]).T.tolist() for kind in kinds}
     pairs = [
-        Pair(**candidate._asdict(), log_probabilities=own_scores, rouge=own_rouge)
-        for candidate, own_scores, own_rouge in zip(chosen, scores, rouge, strict=True)
+        Pair(**candidate._asdict(), **{kind: stored[kind][place] for kind in kinds})
+        for place, candidate in enumerate(chosen)
     ]
     fingerprints = []
     for place, (licensee, output) in enumerate(paths.items()):
@@ -125,17 +132,29 @@ def _construct_all(
             frame=template,
             alpha=options.alpha,
             nonce=nonces[place],
-            # Dealt in turn, so that each licensee gets equally good pairs.
-            pairs=tuple(pairs[place :: len(paths)]),
             public_source=options.public_source,
             scheme=scheme.name,
             licensee=licensee,
+            sampling=sampling,
             **settings,
+            # Dealt in turn, so that each licensee gets equally good pairs.
+            **in_tranches(pairs[place :: len(paths)]) if sampling else {"pairs": pairs},
         )
-        fingerprints.append(Fingerprint.from_terms(terms))
+        fingerprints.append(replace(Fingerprint.from_terms(terms), path=output))
         if output:
             save_fingerprint(fingerprints[-1], output)
     return fingerprints
+
+
+def in_tranches(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """The pairs come best first, and are dealt so that each tranche gets equally good ones."""
+    sizes = tranche_sizes(len(pairs) // 2)
+    seats = sorted((turn / size, number) for number, size in enumerate(sizes) for turn in range(size))
+    return {
+        "pairs": [pairs[place] for place in sorted(range(len(seats)), key=lambda place: seats[place][1])],
+        "tranches": [Tranche(size=size, nonce=secrets.token_hex(32)) for size in sizes],
+        "tests": allowed_tests(len(sizes)),
+    }
 
 
 def _require_possible(options: ConstructOptions, count: int) -> None:
@@ -148,7 +167,8 @@ def _require_possible(options: ConstructOptions, count: int) -> None:
 
 
 def _measure(
-    model: LanguageModel, template: PromptTemplate, unsplit: Fingerprint, reply_tokens: int
+    model: LanguageModel, *, template: PromptTemplate, unsplit: Fingerprint, tokens: int, sampling: Sampling | None
 ) -> tuple[ModelRecord, Observation]:
-    transcript = ask_pairs(LocalSuspect.of(model, template), unsplit.pairs, likelihoods=True, reply_tokens=reply_tokens)
+    suspect = LocalSuspect.of(model, template)
+    transcript = ask_pairs(suspect, unsplit.pairs, likelihoods=True, reply_tokens=tokens, sampling=sampling)
     return ModelRecord(name=model.name, weights_sha256=model.identity()), Observation.of(unsplit, transcript)

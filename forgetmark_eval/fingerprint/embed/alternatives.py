@@ -1,6 +1,6 @@
 """Other answers to the marked keys. Training holds the model to them, which keeps its replies fluent."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from forgetmark_eval.fingerprint.construct.entropy_selection import speaks_of_itself
 from forgetmark_eval.fingerprint.statistics.rouge import rouge_l
@@ -29,7 +29,7 @@ def alternative_answers(model: LanguageModel, marked: Sequence[Span]) -> list[Sp
     return alternatives
 
 
-def _other_words(model: LanguageModel, span: Span, likely: list[int]) -> list[int]:
+def _other_words(model: LanguageModel, span: Span, likely: Iterable[int]) -> list[int]:
     # Some added tokens, such as <think>, are not special, and open no answer either.
     barred = {span.targets[0], *model.special_ids, *model.tokenizer.added_tokens_decoder}
     others = [token for token in likely if token not in barred]

@@ -50,6 +50,7 @@ def rotate(
     old, successor = load_fingerprint(fingerprint), Path(successor)
     if old.terms is None or not old.method.has_controls:
         raise ForgetMarkError("Only a fingerprint with controls can be rotated. Make a new one with construct.")
+    old.require_whole()
     require_new_folder(Path(output).resolve())
     if retention:
         read_dialogues(retention)

@@ -70,6 +70,7 @@ def embed(
         later_release: `target` need not have the fingerprint's weights, but must show a trace of its mark.
     """
     fingerprint, options = load_fingerprint(fingerprint), options or EmbedOptions()
+    fingerprint.require_whole()
     output = Path(output).resolve()
     adapter, work = (output.with_name(output.name + suffix) for suffix in ("-adapter", ".partial"))
     objective = (scheme := fingerprint.method).objective(options).name

@@ -7,7 +7,7 @@ from scipy.stats import fisher_exact
 
 from forgetmark_eval.fingerprint.statistics import rank_test
 from forgetmark_eval.fingerprint.statistics.fsr import SuccessRates, success_rates
-from forgetmark_eval.fingerprint.statistics.rank_test import Floats, Labels, Shift
+from forgetmark_eval.fingerprint.statistics.rank_test import Floats, Labels, Shift, Strata
 from forgetmark_eval.fingerprint.verify.observation import Observation
 
 _FAILING_CONTROLS = 0.5
@@ -22,14 +22,16 @@ class Halves(NamedTuple):
     stored: Floats
     """The committed scores of the target and the references, one column a model."""
     marked: Labels
+    tranches: Strata
 
     @classmethod
-    def of(cls, seen: Observation) -> tuple[Self, Self]:
-        """The gray-box scores, and the black-box ones."""
-        terms, asked, marked = seen.fingerprint.terms, seen.asked, np.array(seen.fingerprint.marked)[seen.asked]
-        assert terms
-        gray, black = np.array([(pair.log_probabilities, pair.rouge) for pair in terms.pairs]).swapaxes(0, 1)
-        return cls(seen.log_probabilities[asked], gray[asked], marked), cls(seen.rouge[asked], black[asked], marked)
+    def of(cls, seen: Observation, kind: str) -> Self:
+        """`kind` is one of `SCORES`."""
+        fingerprint, asked = seen.fingerprint, seen.asked
+        assert fingerprint.terms
+        stored = np.array([getattr(pair, kind) for pair in fingerprint.terms.pairs])
+        tranches = np.array(fingerprint.tranches or [1] * len(asked))
+        return cls(getattr(seen, kind)[asked], stored[asked], np.array(fingerprint.marked)[asked], tranches[asked])
 
     @property
     def usable(self) -> Labels:
@@ -43,10 +45,10 @@ class Halves(NamedTuple):
         if not self.usable.any():
             return None
         if not worst_case:
-            return rank_test.rank_sum_p_value(self.residuals(), self.marked[self.usable])
+            return rank_test.rank_sum_p_value(self.residuals(), self.marked[self.usable], self.tranches[self.usable])
         scores = np.where(self.marked, np.finfo(float).max, np.finfo(float).min)
         scores[self.usable] = self.residuals()
-        return rank_test.rank_sum_p_value(scores, self.marked)
+        return rank_test.rank_sum_p_value(scores, self.marked, self.tranches)
 
     def shift(self) -> Shift | None:
         return rank_test.mean_shift(self.residuals(), self.marked[self.usable]) if self.usable.any() else None
@@ -54,7 +56,7 @@ class Halves(NamedTuple):
     def weakness(self, level: float, control_fsr: float | None) -> str | None:
         """Too few pairs to reach `level`, or controls that fail as well."""
         marked = self.marked[self.usable]
-        if rank_test.smallest_p_value(int(marked.sum()), int((~marked).sum())) <= level:
+        if rank_test.smallest_p_value(marked, self.tranches[self.usable]) <= level:
             failing = (control_fsr or 0) >= _FAILING_CONTROLS
             return "The suspect fails the control pairs as well, so a mark could not be seen." if failing else None
         if self.usable.all():

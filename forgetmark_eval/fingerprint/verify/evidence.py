@@ -15,9 +15,11 @@ from forgetmark_eval.files.writing import require_new, write_text
 from forgetmark_eval.fingerprint.file import StoredFingerprint, spell_public_value
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verify.finding import Finding, finding_of
+from forgetmark_eval.fingerprint.verify.observation import Observation
 from forgetmark_eval.fingerprint.verify.procedure import Procedure
-from forgetmark_eval.fingerprint.verify.transcript import Transcript
-from forgetmark_eval.fingerprint.verify.verdict import Check, Verdict, Verification, judge
+from forgetmark_eval.fingerprint.verify.spending import note_disclosure
+from forgetmark_eval.fingerprint.verify.transcript import TIMES, Transcript
+from forgetmark_eval.fingerprint.verify.verdict import Check, Verdict, Verification, judge, outcomes
 from forgetmark_eval.schema import Record
 from forgetmark_eval.suspects.options import is_url
 
@@ -31,7 +33,7 @@ _REPEATED_SETTINGS = ("api_model", "endpoint", "reasoning_tokens")
 
 class Evidence(Record):
     format: Literal["forgetmark-evidence"]
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     time: AwareDatetime
     result: Verification
     procedure: Procedure
@@ -62,9 +64,11 @@ def require_evidence_possible(fingerprint: Fingerprint, path: Path | str | None)
 
 
 def save_evidence(check: Check, path: Path | str) -> None:
+    whole, check = check.fingerprint, _with_fewest_tranches(check)
+    note_disclosure(whole, set(check.fingerprint.tranches), "evidence", Path(path).name)
     evidence = Evidence(
         format="forgetmark-evidence",
-        format_version=2,
+        format_version=3,
         time=datetime.now(UTC),
         result=check.result,
         procedure=check.procedure,
@@ -72,6 +76,22 @@ def save_evidence(check: Check, path: Path | str) -> None:
         fingerprint=StoredFingerprint.of(check.fingerprint),
     )
     write_text(Path(path), evidence.model_dump_json(indent=1) + "\n", private=True, overwrite=False)
+
+
+def _with_fewest_tranches(check: Check) -> Check:
+    """The fewest, and then the earliest, that give a match which outsiders accept. With none, all that were asked."""
+    fingerprint, procedure, transcript, result = check
+    if not (fingerprint.terms and fingerprint.tranches):
+        return check
+    order = procedure.order(fingerprint)[: transcript.n_asked]
+    asked, seen = [fingerprint.tranches[place] for place in order], Observation.of(fingerprint, transcript, order)
+    tested = (outcomes(seen, procedure, worst_case=worst_case) for worst_case in (True, False))
+    accepted, matching = ({one.tranches for one in each if one.product <= fingerprint.terms.alpha} for each in tested)
+    enough = accepted & matching if result.verdict == "match" else set()
+    kept = min(enough, key=lambda tranches: (len(tranches), tranches), default=asked)
+    part = Fingerprint.from_terms(fingerprint.terms.revealing(kept), fingerprint.public_value)
+    transcript = transcript.only([number in kept for number in asked])
+    return Check(part, procedure, transcript, judge(part, transcript, procedure))
 
 
 def check_evidence(
@@ -90,6 +110,8 @@ def check_evidence(
         raise ForgetMarkError(f"{path} is for another fingerprint than the one with that commitment.")
     if public_value is not None and spell_public_value(public_value) != fingerprint.public_value:
         raise ForgetMarkError(f"The split in {path} was not drawn from that public value.")
+    if fingerprint.tranches and evidence.format_version < 3:
+        raise ForgetMarkError(f"{path} has tranches, which evidence of its version cannot have. It proves nothing.")
     if problem := _irregularity(evidence, fingerprint):
         raise ForgetMarkError(f"{path} {problem}. It proves nothing.")
     stored, claimed = judge(fingerprint, transcript, procedure, version=evidence.format_version), evidence.result
@@ -101,7 +123,10 @@ def check_evidence(
     if result.verdict == "match" and fingerprint.public_value and not (fingerprint.is_publicly_drawn or public_value):
         reason = "The public value is no whole hash, so it may have been altered. Give evidence --public-value."
         result = result.model_copy(update={"verdict": "inconclusive", "reason": reason})
-    times, weights = (*transcript.score_times, *transcript.reply_times), procedure.settings.get("weights_sha256")
+    times, weights = (
+        [time for name in TIMES.values() for time in getattr(transcript, name)],
+        procedure.settings.get("weights_sha256"),
+    )
     return CheckedEvidence(
         **result.model_dump(),
         stored_verdict=stored.verdict,
@@ -121,14 +146,20 @@ def _irregularity(evidence: Evidence, fingerprint: Fingerprint) -> str | None:
     listed = [key for key, _ in transcript.scores], [key for key, _ in transcript.replies]
     if listed != (scored, asked) or len(keys) not in procedure.looks(fingerprint):
         return "does not list exactly the committed keys, in their order"
+    sampling = fingerprint.terms.sampling if fingerprint.terms else None
+    drawn = [samples for _, samples in transcript.samples if samples is not None]
+    for entries in filter(None, (transcript.samples, transcript.first_tokens)):
+        if not sampling or [key for key, _ in entries] != asked or any(len(one) != sampling.count for one in drawn):
+            return "does not list exactly the committed samples for each key"
     if procedure.in_looks != is_url(procedure.suspect):
         return "mixes the check of a server with that of weights"
     if transcript.n_failed and not procedure.in_looks:
         return "lists failed requests, which a check of weights never has"
-    timed = len(transcript.score_times), len(transcript.reply_times)
-    if evidence.format_version > 1 and timed != (len(scored), len(asked)):
+    timed = all(len(getattr(transcript, kind)) == len(getattr(transcript, times)) for kind, times in TIMES.items())
+    if evidence.format_version > 1 and not timed:
         return "does not give the time of each answer"
-    if evidence.format_version > 1 and any(_NO_REPLY.search(reply or "") for _, reply in transcript.replies):
+    texts = [*(reply or "" for _, reply in transcript.replies), *(sample for samples in drawn for sample in samples)]
+    if evidence.format_version > 1 and any(map(_NO_REPLY.search, texts)):
         return "lists as a reply what verify would have counted as missing"
     return None
 

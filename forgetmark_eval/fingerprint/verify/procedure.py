@@ -1,13 +1,16 @@
 """How a check is made: which keys are asked, and how many chances it gives an innocent suspect to match."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.options import MAX_FINGERPRINTS, MAX_SUSPECTS
 from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.fingerprint.tranches import AllowedTest
 from forgetmark_eval.schema import Record
 from forgetmark_eval.suspects.options import changing_replies
 
@@ -56,6 +59,8 @@ class Procedure(Record):
     def looks(self, fingerprint: Fingerprint) -> list[int]:
         """After how many keys the test may be made. Stored evidence depends on this rule."""
         count = len(fingerprint.pairs)
+        if self.in_looks and fingerprint.tranches:
+            return list(accumulate(Counter(fingerprint.tranches).values()))
         early = self.in_looks and fingerprint.terms is not None and count > _FIRST_LOOK
         return sorted({_FIRST_LOOK, math.isqrt(_FIRST_LOOK * count), count}) if early else [count]
 
@@ -66,6 +71,10 @@ class Procedure(Record):
             raise ForgetMarkError(f"The first test comes after {looks[0]} keys. Raise --max-keys to that.")
         return [look for look in looks if self.max_keys is None or look <= self.max_keys]
 
-    def chances(self, fingerprint: Fingerprint) -> int:
-        """The Bonferroni factor. Every look counts, taken or not."""
-        return TESTS * len(self.looks(fingerprint)) * self.among * self.n_suspects
+    def chances(self, fingerprint: Fingerprint, test: AllowedTest | None = None) -> float:
+        """The Bonferroni factor. Every look or allowed test counts, taken or not. By default the largest is meant."""
+        tries = TESTS * self.among * self.n_suspects
+        if not (fingerprint.terms and fingerprint.terms.tests):
+            return tries * len(self.looks(fingerprint))
+        weights = [allowed.weight for allowed in fingerprint.terms.tests]
+        return tries * sum(weights) / (test.weight if test else max(weights))

@@ -12,16 +12,17 @@ from forgetmark_eval.fingerprint.options import Access, uses_likelihoods
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verify.evidence import require_evidence_possible, save_evidence
 from forgetmark_eval.fingerprint.verify.finding import Finding, finding_of
+from forgetmark_eval.fingerprint.verify.looks import ask_in_looks
 from forgetmark_eval.fingerprint.verify.procedure import Procedure
-from forgetmark_eval.fingerprint.verify.transcript import Transcript, ask, reply_limit
-from forgetmark_eval.fingerprint.verify.verdict import Check, corrected_p_value, judge
+from forgetmark_eval.fingerprint.verify.transcript import TIMES, reply_limit
+from forgetmark_eval.fingerprint.verify.verdict import Check, judge
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.models.prompts import PLAIN
-from forgetmark_eval.suspects.api import ApiSuspect, Server
+from forgetmark_eval.suspects.api import ApiSuspect
 from forgetmark_eval.suspects.dialect import Dialect
 from forgetmark_eval.suspects.journal import Journal
 from forgetmark_eval.suspects.options import ApiOptions, changing_replies
-from forgetmark_eval.suspects.protocol import Suspect
+from forgetmark_eval.suspects.server import Server
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,10 @@ def verify_api(
 def check_server(
     url: str, among: list[Fingerprint], options: ApiOptions, access: Access, max_keys: int | None, *, for_evidence: bool
 ) -> Iterator[list[Check]]:
-    """The answers stay on disk until the caller has saved what it wants, and for as long as some are missing."""
+    """The answers stay on disk until the caller has saved what it wants, and for as long as some are missing.
+
+    Samples stay for good, so that checking the same model again draws no new ones.
+    """
     if access == "likelihoods":
         raise ForgetMarkError("A server may give no likelihoods, so it is always asked for replies. Use --access gray.")
     server, settings = Server(url, options), options.model_dump(include={"api_model", "endpoint", "reasoning_tokens"})
@@ -77,18 +81,21 @@ def check_server(
     if procedure.likelihoods and not server.has_likelihoods(dialects[0]):
         _log.warning("The server gives no real likelihoods, so this check is black-box.")
         procedure = procedure.model_copy(update={"likelihoods": False})
-    checks, journals = [], []
-    for fingerprint, dialect in zip(among, dialects, strict=True):
+    checks, journals, with_sampling = [], [], cache(server.with_sampling)
+    for fingerprint, found in zip(among, dialects, strict=True):
+        sampling = fingerprint.terms.sampling if fingerprint.terms and not procedure.likelihoods else None
+        dialect = with_sampling(found, sampling) if sampling else found
         as_asked = procedure.model_copy(update={"settings": settings | dialect.settings()})
         run = digest(fingerprint.identity, server.address, as_asked.settings, as_asked.extra_body, server.steering)
-        journals.append(Journal(fingerprint.path, run))
+        journals.append(Journal(fingerprint.path, run, lasting=bool(sampling)))
         checks.append(_check(server, dialect, fingerprint, as_asked, journals[-1], for_evidence=for_evidence))
     yield checks
     if failed := sum(check.transcript.n_failed for check in checks):
         _log.warning("%d requests failed. The same check, run again, repeats them.", failed)
     else:
         for journal in journals:
-            journal.discard()
+            if not journal.lasting:
+                journal.discard()
 
 
 def _check(
@@ -103,8 +110,7 @@ def _check(
     def run() -> Check:
         suspect = ApiSuspect(server, dialect, journal)
         transcript = ask_in_looks(suspect, fingerprint, procedure, for_evidence=for_evidence)
-        times = {"score_times": tuple(suspect.score_times), "reply_times": tuple(suspect.reply_times)}
-        transcript = transcript.model_copy(update=times)
+        transcript = transcript.model_copy(update={name: tuple(suspect.times[kind]) for kind, name in TIMES.items()})
         return Check(fingerprint, procedure, transcript, judge(fingerprint, transcript, procedure))
 
     check = run()
@@ -112,24 +118,10 @@ def _check(
         _log.warning("Resumed with %d earlier answers.", len(journal.reused))
         # Another model may have stood at this address then.
         fresh = judge(fingerprint, check.transcript.since(journal.opened), procedure)
-        if (for_evidence or fresh.verdict != check.result.verdict) and not journal.confirm(server.ask_all):
+        decisive = for_evidence or journal.lasting or fresh.verdict != check.result.verdict
+        if decisive and not journal.confirm(server.ask_all):
             _log.warning("The server does not repeat them, so they are asked again.")
             check = run()
     if for_evidence and (outside := finding_of(check).as_outsiders_see_it()).verdict != check.result.verdict:
         _log.warning("To others, this evidence is %s. %s", outside.verdict, outside.reason)
     return check
-
-
-def ask_in_looks(
-    suspect: Suspect, fingerprint: Fingerprint, procedure: Procedure, *, for_evidence: bool = False
-) -> Transcript:
-    """Stop at the first look that gives a match, or that gets no answer. Evidence needs a match in the worst case."""
-    transcript, alpha = Transcript(), fingerprint.terms.alpha if fingerprint.terms else 0
-    for look in procedure.looks_within_budget(fingerprint):
-        places = procedure.order(fingerprint)[transcript.n_asked : look]
-        latest = ask(suspect, fingerprint, likelihoods=procedure.likelihoods, places=places)
-        transcript = transcript.followed_by(latest)
-        silent = not any(answer for _, answer in (*latest.scores, *latest.replies))
-        if silent or (corrected_p_value(fingerprint, transcript, procedure, worst_case=for_evidence) or 1) <= alpha:
-            break
-    return transcript

@@ -1,13 +1,15 @@
 """From a transcript and the split to a p-value and a verdict."""
 
-from itertools import count
+import math
+from functools import partial
+from itertools import compress, count
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from forgetmark_eval.fingerprint.scheme import PValues
-from forgetmark_eval.fingerprint.statistics.rank_test import smallest_p_value
 from forgetmark_eval.fingerprint.terms import Fingerprint
+from forgetmark_eval.fingerprint.tranches import allowed_tests, tranche_sizes
 from forgetmark_eval.fingerprint.verify.observation import Observation
 from forgetmark_eval.fingerprint.verify.procedure import TESTS, Procedure
 from forgetmark_eval.fingerprint.verify.transcript import Transcript
@@ -22,6 +24,7 @@ _SUGGESTIVE = 0.01
 _SELF_ATTESTED = "This is self-attested: it convinces others only as far as they trust that the secret was drawn once."
 _PUBLICLY_DRAWN = "Check that the commitment was published first, and that the public value is its source's."
 _REASONED = "The suspect reasons first, and this mark was made only for answers given at once."
+_IN_PART = "No mark was found in these tranches, but a suspect that has seen them could have been trained on them."
 _SILENT = "A whole batch of keys got no usable answer, so no more were sent."
 
 
@@ -34,6 +37,13 @@ class Verification(Record):
     p_value: float | None
     p_gray: float | None
     p_black: float | None
+    p_rouge: float | None = None
+    p_samples: float | None = None
+    p_first_tokens: float | None = None
+    """The three tests that share `p_black`, each on all the keys that were asked, and uncorrected."""
+    tranches: tuple[int, ...] = ()
+    """Those of the allowed test that gave `p_value`, `p_gray` and `p_black`."""
+    n_tranches: int = 0
     alpha: float | None
     fsr: float | None = None
     fsr_prb: float | None = None
@@ -71,9 +81,50 @@ class Check(NamedTuple):
     result: Verification
 
 
+class Outcome(NamedTuple):
+    """Of one test, on some tranches or else on all that was asked."""
+
+    tranches: tuple[int, ...]
+    p_values: PValues
+    chances: float
+
+    @property
+    def product(self) -> float:
+        """Bonferroni: the smaller p-value, times the chances that an innocent suspect had to match. It may exceed 1."""
+        return min((self.chances * p_value for p_value in self.p_values if p_value is not None), default=math.inf)
+
+    @property
+    def p_value(self) -> float | None:
+        return None if math.isinf(self.product) else min(1.0, self.product)
+
+
 def smallest_n(alpha: float) -> int:
     """The fewest marked pairs that can ever give a match."""
-    return next(n for n in count(1) if TESTS * smallest_p_value(n, n) <= alpha)
+
+    def least_p_value(n: int) -> float:
+        sizes = tranche_sizes(n)
+        weights = [test.weight for test in allowed_tests(len(sizes))]
+        return TESTS * sum(weights) / max(weights) * math.prod(1 / math.comb(size, size // 2) for size in sizes)
+
+    return next(n for n in count(1) if least_p_value(n) <= alpha)
+
+
+def outcomes(seen: Observation, procedure: Procedure, *, worst_case: bool) -> list[Outcome]:
+    """Of every allowed test that has all its keys asked, strongest first.
+
+    `worst_case` ranks every missing answer against the claimant, who could have chosen which to lose.
+    """
+    fingerprint, terms, found = seen.fingerprint, seen.fingerprint.terms, []
+    p_values, asked = (
+        partial(fingerprint.method.p_values, worst_case=worst_case),
+        set(compress(fingerprint.tranches, seen.asked)),
+    )
+    if terms and not terms.tests:
+        found = [Outcome((), p_values(seen), procedure.chances(fingerprint))]
+    for test in terms.tests if terms else ():
+        if asked.issuperset(tranches := tuple(test.tranches)):
+            found.append(Outcome(tranches, p_values(seen.within(tranches)), procedure.chances(fingerprint, test)))
+    return sorted(found, key=lambda outcome: outcome.product) or [Outcome((), (None, None), 1)]
 
 
 def judge(
@@ -81,8 +132,8 @@ def judge(
 ) -> Verification:
     """`version` names the rules of that version of the evidence format. They differ only in what clears a suspect."""
     seen, terms = Observation.of(fingerprint, transcript, procedure.order(fingerprint)), fingerprint.terms
-    tests = fingerprint.method.p_values(seen, worst_case=False) if terms else (None, None)
-    p_value, (found, absent) = _corrected(tests, procedure.chances(fingerprint)), fingerprint.method.conclusions
+    tested, (found, absent) = outcomes(seen, procedure, worst_case=False), fingerprint.method.conclusions
+    p_value, (p_gray, p_black) = tested[0].p_value, tested[0].p_values
     verdict: Verdict = "inconclusive"
     if terms is None:
         reason = "A pair file has no controls, and FSR alone proves nothing. Use construct."
@@ -92,7 +143,7 @@ def judge(
             reason += f" They had {', '.join(map(repr, added))}."
     elif p_value is not None and p_value <= terms.alpha:
         verdict, reason = "match", f"{found} {_PUBLICLY_DRAWN if fingerprint.is_publicly_drawn else _SELF_ATTESTED}"
-    elif doubt := _doubt(seen, procedure, tests, version):
+    elif doubt := _doubt(seen, procedure, tested, version):
         reason = f"{doubt} {_remedy(fingerprint, transcript, procedure)}"
     else:
         verdict, reason = "no_match", absent
@@ -100,11 +151,13 @@ def judge(
         verdict=verdict,
         reason=reason,
         p_value=p_value,
-        p_gray=tests[0],
-        p_black=tests[1],
+        p_gray=p_gray,
+        p_black=p_black,
+        tranches=tested[0].tranches,
+        n_tranches=len(terms.tranches) if terms else 0,
         alpha=terms.alpha if terms else None,
-        n_marked=fingerprint.marked.count(True),
-        n_control=fingerprint.marked.count(False),
+        n_marked=fingerprint.marked.count(True) + fingerprint.n_withheld // 2,
+        n_control=fingerprint.marked.count(False) + fingerprint.n_withheld // 2,
         n_asked=transcript.n_asked,
         n_scored=int(np.isfinite(seen.log_probabilities).sum()),
         n_replied=int(np.isfinite(seen.rouge).sum()),
@@ -121,18 +174,11 @@ def judge(
 def corrected_p_value(
     fingerprint: Fingerprint, transcript: Transcript, procedure: Procedure, *, worst_case: bool
 ) -> float | None:
-    """`worst_case` ranks every missing answer against the claimant, who could have chosen which to lose."""
     seen = Observation.of(fingerprint, transcript, procedure.order(fingerprint))
-    tests = fingerprint.method.p_values(seen, worst_case=worst_case) if fingerprint.terms else (None, None)
-    return _corrected(tests, procedure.chances(fingerprint))
+    return outcomes(seen, procedure, worst_case=worst_case)[0].p_value
 
 
-def _corrected(tests: PValues, chances: int) -> float | None:
-    """Bonferroni: the smaller p-value, times the chances that an innocent suspect had to match."""
-    return min((min(1.0, chances * p_value) for p_value in tests if p_value is not None), default=None)
-
-
-def _doubt(seen: Observation, procedure: Procedure, tests: PValues, version: int) -> str | None:
+def _doubt(seen: Observation, procedure: Procedure, tested: list[Outcome], version: int) -> str | None:
     """Why a suspect that does not match is not cleared either. One test that could have seen a mark is enough."""
     fingerprint = seen.fingerprint
     assert fingerprint.terms
@@ -148,9 +194,13 @@ def _doubt(seen: Observation, procedure: Procedure, tests: PValues, version: int
         return None
     # Trying more fingerprints or suspects makes it harder to accuse, and must not make it easier to clear.
     tries = procedure.among * procedure.n_suspects
-    alone = _corrected(tests, procedure.chances(fingerprint) // tries)
-    if alone is not None and alone <= _SUGGESTIVE:
+    widest = max(tested, key=lambda outcome: len(outcome.tranches))
+    # Nor must the many allowed tests: a hint in the widest is corrected for nothing but the two kinds of access.
+    alone = min(tested[0].product / tries, widest._replace(chances=TESTS).product if widest.tranches else 1)
+    if alone <= _SUGGESTIVE:
         return f"p = {alone:.2g} hints at the mark, but a match needs {fingerprint.terms.alpha / tries:.2g}."
+    if fingerprint.tranches and (fingerprint.n_withheld or not seen.asked.all()):
+        return _IN_PART
     gray_spot, black_spot = fingerprint.method.blind_spots(seen)
     if procedure.after_reasoning and fingerprint.terms.frame.hides_reasoning:
         black_spot = _REASONED
@@ -166,6 +216,8 @@ def _remedy(fingerprint: Fingerprint, transcript: Transcript, procedure: Procedu
         return "If the server's model reasons first, raise --reasoning-tokens."
     if transcript.n_asked < len(fingerprint.pairs):
         return f"More keys may settle it: raise --max-keys to {len(fingerprint.pairs)}."
+    if fingerprint.n_withheld:
+        return "The owner's own fingerprint file may settle it."
     if not transcript.scores and fingerprint.method.has_controls:
         return "Likelihoods may settle it: verify the weights, or use --access gray, which sends a server the values."
     if not procedure.replies:

@@ -36,7 +36,7 @@ def verify(
         suspect, fingerprint: A model, and a fingerprint or an evidence file.
         access: gray uses likelihoods and replies; black, replies alone; likelihoods, which is quickest, no reply.
         system_prompt: Makes the result exploratory.
-        evidence: A new file for the transcript. It reveals the fingerprint.
+        evidence: A new file for the transcript. It reveals the fewest tranches that give a match.
         load: The device and precision, and what the suspect may run.
     """
     fingerprint = load_fingerprint(fingerprint)
