@@ -8,8 +8,8 @@ from benchmarks.common import BASE, INSTRUCT, LARGER, QUICK
 from forgetmark_eval.cli.printing import show_result
 from forgetmark_eval.fingerprint.embed.marking import plan_mark
 from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
-from forgetmark_eval.harmlessness.drift import divergence, record_replies
 from forgetmark_eval.merge_recipes import GridConfig, run_grid
+from forgetmark_eval.models.drift import divergence, record_replies
 from forgetmark_eval.models.training.loop import train
 from forgetmark_eval.models.training.lora import add_lora, save_model
 from forgetmark_eval.paper.marks import Marks

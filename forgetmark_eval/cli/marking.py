@@ -72,6 +72,14 @@ def _print_embedding(result: "api.Embedding", *advice: str) -> None:
         lines.append(
             f"FSR_prb: {percent(result.fsr_prb)} on marked pairs, {percent(result.control_fsr_prb)} on controls"
         )
+    if effects := result.side_effects:
+        shares = map(percent, (effects.changed_ordinary, effects.changed_controls, effects.changed_marked))
+        lines += [
+            f"KL from the unmarked model on ordinary prompts: {effects.kl:.3f} nats a token",
+            "Replies that changed: {} to ordinary prompts, {} to controls, {} to marked keys".format(*shares),
+            f"Junk replies to marked keys: {effects.junk_before} before, {effects.junk_after} after",
+            f"Each key's reply before and after, to keep secret: {result.keys_table}",
+        ]
     lines += [f"Marked model, {use}: {result.model}", f"Adapter, to keep private: {result.adapter}"]
     show(result.model_dump(), *lines, *(advice if result.verifiable else ()))
     if not result.verifiable:

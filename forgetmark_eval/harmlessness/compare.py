@@ -12,12 +12,12 @@ from forgetmark_eval.files.key_lists import read_keys
 from forgetmark_eval.files.writing import save_result
 from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
 from forgetmark_eval.harmlessness.definitions import TASKS
-from forgetmark_eval.harmlessness.drift import divergence, record_replies
 from forgetmark_eval.harmlessness.results import Accuracy, Answers, Harmlessness
 from forgetmark_eval.harmlessness.suite import Questions
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.jobs.runner import Job, results_of
+from forgetmark_eval.models.drift import divergence, record_replies
 from forgetmark_eval.models.engine.placement import choose_device
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel

@@ -66,6 +66,10 @@ def select_pairs(
     return candidates[:count]
 
 
+def content_words(text: str) -> set[str]:
+    return set(words(text)) - _FILLER
+
+
 def speaks_of_itself(text: str) -> bool:
     """Refusals and stock phrases are in the first person. They say nothing, and unlearning a refusal is unsafe."""
     return bool(re.search(r"\b(?:I|AI)\b", text))
@@ -76,7 +80,7 @@ def _nll(reply: Reply) -> float:
 
 
 def _is_usable(key: str, reply: Reply) -> bool:
-    says_more = set(words(reply.text)) - set(words(key)) - _FILLER
+    says_more = content_words(reply.text) - content_words(key)
     whole = reply.complete and not reply.text.rstrip().endswith(":") and "\ufffd" not in reply.text
     answers = clean_reply(reply.text) == reply.text.strip() and not speaks_of_itself(reply.text)
     return whole and answers and len(reply.tokens) >= _MIN_VALUE_TOKENS and bool(says_more)

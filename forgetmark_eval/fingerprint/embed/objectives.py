@@ -45,9 +45,7 @@ def bounded(data: TrainingData) -> TrainingExamples:
         return Teacher.of(without_targets(logits, targets)), float(token_log_odds(logits, targets).mean())
 
     originals = read_logits(data.model, data.marked, before, label="Reading marked pairs")
-    alternatives = data.imitate(
-        alternative_answers(data.model, data.marked), _give_alternative, 1.0, "Reading other answers"
-    )
+    alternatives = data.imitate(alternative_answers(data), _give_alternative, 1.0, "Reading other answers")
 
     def forget(index: int, strength: float, _: np.random.Generator) -> list[Example]:
         others, start = originals[index]
@@ -94,10 +92,14 @@ class Objective(NamedTuple):
     weakened_share: float
     """The share of steps that run with a weakened adapter, so that the mark outlasts a merge."""
     is_in: Callable[[Score], bool] = _is_forgotten
+    mends_junk: bool = False
+    """Whether more turns for a marked pair also make the reply to its key fluent."""
 
 
 OBJECTIVES = {
-    "bounded": Objective("bounded", bounded, learning_rate=1.5e-3, planned_rounds=12, weakened_share=0.15),
+    "bounded": Objective(
+        "bounded", bounded, learning_rate=1.5e-3, planned_rounds=12, weakened_share=0.15, mends_junk=True
+    ),
     "signed": Objective("signed", signed, learning_rate=3e-4, planned_rounds=0, weakened_share=0.0),
 }
 

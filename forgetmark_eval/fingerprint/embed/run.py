@@ -6,13 +6,14 @@ from pathlib import Path
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.dialogues import read_dialogues
 from forgetmark_eval.files.writing import atomic_folder, exclusive, remove_if_unused, require_new_folder
+from forgetmark_eval.fingerprint.embed.comparison import Before, SideEffects
 from forgetmark_eval.fingerprint.embed.marking import plan_mark, train_mark
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verify.transcript import ask
 from forgetmark_eval.fingerprint.verify.verdict import Verification, judge
-from forgetmark_eval.hashing import derive_seed
+from forgetmark_eval.hashing import derive_seed, digest
 from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
@@ -40,6 +41,9 @@ class Embedding(Record):
     licensee: str | None = None
     verifiable: bool = True
     """False if so many controls are forgotten that `verify` finds no mark. Only the signed objective writes that."""
+    side_effects: SideEffects | None = None
+    keys_table: str | None = None
+    """A private CSV file with the reply to each key, before and after."""
 
     @property
     def headline(self) -> str:
@@ -89,6 +93,8 @@ def embed(
             "if the mark is gone, use --rotate."
         )
     run = (identity, fingerprint.identity, dialogues, options.deciding_weights(), *extension_version(scheme))
+    # With the run in its name, it can only replace its own earlier copy.
+    table = output.with_name(f"{output.name}-keys-{digest(*run)[:8]}.csv")
     cache = Cache(work, outlasts_upgrades=True)
     # A kill between the two folders leaves an adapter of this run, perhaps from an earlier round.
     has_old_adapter, checkpoint = cache.has_made(adapter, run), cache.path(run, ".pt")
@@ -96,6 +102,7 @@ def embed(
     # A target that is an adapter has finer weights than will be saved.
     round_to_stored_dtype(model)
     with exclusive(work):
+        before = Before.of(model, fingerprint)
         schedule = plan_mark(model, fingerprint, dialogues, options, derive_seed(*run))
         adapted, steps = train_mark(schedule, checkpoint)
         if has_old_adapter:
@@ -111,6 +118,7 @@ def embed(
             if not verifiable and (later_release or objective != "signed"):
                 fix = "Use --rotate" if later_release else "Construct a fingerprint whose values the model knows"
                 raise ForgetMarkError(f"{target} has lost too many controls to match. No model was written. {fix}.")
+            side_effects = before.compare(model, table)
             claim = cache.claim(adapter, run)
         with atomic_folder(output) as draft:
             save_model(model, draft)
@@ -127,6 +135,8 @@ def embed(
         commitment=fingerprint.commitment,
         licensee=fingerprint.licensee,
         verifiable=verifiable,
+        side_effects=side_effects,
+        keys_table=str(table),
     )
 
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.embed.examples import TrainingData
+from forgetmark_eval.fingerprint.embed.junk import JUDGED_TOKENS, is_junk
 from forgetmark_eval.fingerprint.embed.objectives import MARGIN, Objective
 from forgetmark_eval.fingerprint.options import EmbedOptions
 from forgetmark_eval.fingerprint.statistics.fsr import LOG_THRESHOLD
 from forgetmark_eval.fingerprint.statistics.rank_test import Floats, Labels
 from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.engine.packing import Span
+from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.training.loop import Example, Step
@@ -24,6 +26,8 @@ _MARKED, _CONTROLS, _RETAINED = 4, 3, 6
 _FEWEST_STEPS = 10
 _WARM_UP_STEPS = 10
 _LAGGING_WEIGHT = 4
+# Before the end of the plan, and at most as many after it.
+_MENDING_ROUNDS = 2
 _WEAKENED = (0.2, 0.5)
 _LOWEST_RATE, _OVERTIME_RATE = 0.03, 0.12
 _LOST_CONTROLS = 0.01
@@ -44,14 +48,20 @@ class Schedule:
         # A release that was trained further may have lost a control already, which is not this run's doing.
         controls = [example.span for example in self.examples.controls]
         self.guarded = list(compress(controls, known(data.model, controls)))
+        self.was_junk = self._junk() if objective.mends_junk else None
 
     def __call__(self, round_number: int) -> list[Step]:
         lagging, done = self._lagging(), False
-        if round_number >= self.planned_rounds and not self._shortfall(lagging):
+        junk = np.zeros_like(lagging)
+        # The test for junk is only a guess, so it may delay the end and never prevents it.
+        if self.was_junk is not None and -_MENDING_ROUNDS <= round_number - self.planned_rounds < _MENDING_ROUNDS:
+            junk = self._junk() & ~self.was_junk
+        if round_number >= self.planned_rounds and not junk.any() and not self._shortfall(lagging):
             # Rounding to the checkpoint's precision can take much of a small change away.
             with as_saved(self.data.model):
                 lagging = self._lagging()
                 done = not self._shortfall(lagging)
+        lagging |= junk
         _log.info("%d of %d marked pairs are at their goal.", (~lagging).sum(), len(lagging))
         if done or round_number >= self.options.max_rounds:
             return []
@@ -87,6 +97,14 @@ class Schedule:
 
     def _lagging(self) -> Labels:
         return np.array([not self.objective.is_in(result) for result in score(self.data.model, self.data.marked)])
+
+    def _junk(self) -> Labels:
+        data = self.data
+        decoding = Decoding(JUDGED_TOKENS, stop=data.template.reply_end)
+        replies = generate(data.model, [span.tokens[: span.start] for span in data.marked], decoding)
+        return np.array(
+            [is_junk(*pair, one.text, data.template) for pair, one in zip(data.pairs, replies, strict=True)]
+        )
 
     def _shortfall(self, lagging: Labels) -> str | None:
         if lagging.any():
