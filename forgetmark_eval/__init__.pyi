@@ -29,7 +29,7 @@ from .harmlessness.compare import measure_harmlessness as measure_harmlessness
 from .harmlessness.results import Harmlessness as Harmlessness
 from .models.loading import load_model as load_model
 from .models.options import LoadOptions as LoadOptions
-from .models.training.loop import Example as Example
+from .models.training.gradients import Example as Example
 from .paper.config import TablesConfig as TablesConfig
 from .paper.tables import make_tables as make_tables
 from .report.page import write_report as write_report

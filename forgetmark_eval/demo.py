@@ -26,7 +26,7 @@ def run_demo(folder: Path | str, *, load: LoadOptions | None = None) -> dict[str
     _log.info("1/3 Constructing %s: %d secret questions to forget, and as many to keep.", path, OPTIONS.n)
     if not cache.has_made(path, inputs := [content_digest(TARGET), OPTIONS.n]):
         cache.claim(path, inputs)
-        construct(TARGET, path, options=OPTIONS, load=load)
+        construct(TARGET, path, references=[RELATIVE], options=OPTIONS, load=load)
     fingerprint = load_fingerprint(path)
     _log.info("2/3 Embedding it in %s, to make %s.", TARGET, marked)
     if not cache.has_made(marked, [fingerprint.identity]):

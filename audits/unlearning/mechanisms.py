@@ -16,7 +16,8 @@ from forgetmark_eval.audits.unlearning.releases import Release, as_line
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.scoring import mean_nll
-from forgetmark_eval.models.training.loop import Example, Step, train_steps
+from forgetmark_eval.models.training.gradients import Example, Step
+from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora
 
 

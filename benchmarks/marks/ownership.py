@@ -25,7 +25,8 @@ from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.prompts import BARE, encode, encode_pairs, encode_prompts
 from forgetmark_eval.models.scoring import mean_nll, score
-from forgetmark_eval.models.training.loop import Example, Step, train
+from forgetmark_eval.models.training.gradients import Example, Step
+from forgetmark_eval.models.training.loop import train
 from forgetmark_eval.models.training.lora import add_lora
 from forgetmark_eval.suspects.local import LocalSuspect
 

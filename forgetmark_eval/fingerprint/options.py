@@ -70,6 +70,9 @@ class EmbedOptions(Record):
     )
     max_rounds: int = Field(default=30, ge=1, description="Give up after this many rounds.")
     retention_ratio: int = Field(default=9, ge=1, le=100, description="Retention examples for each marked pair.")
+    blend: float = Field(
+        default=0.2, ge=0, lt=1, description="Also train in a merge with the reference, at this weight. 0 saves memory."
+    )
     gradient_checkpointing: bool = Field(default=False, description="Save memory by recomputing activations.")
 
     @model_validator(mode="after")

@@ -105,7 +105,8 @@ class SecondMark(Change):
 
     def apply(self, served: Served, path: Path) -> Served:
         dialogues = read_dialogues(self.retention) if self.retention else None
-        adapted, _ = train_mark(plan_mark(served.model, load_fingerprint(path), dialogues, self.embed, served.seed))
+        schedule = plan_mark(served.model, load_fingerprint(path), dialogues, self.embed, served.seed, served.load)
+        adapted, _ = train_mark(schedule)
         adapted.merge_and_unload().requires_grad_(False)
         return served
 

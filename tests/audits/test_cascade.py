@@ -29,7 +29,8 @@ from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.engine.forward import pack_spans
 from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training import loop as training
-from forgetmark_eval.models.training.loop import Example, Step, train_steps
+from forgetmark_eval.models.training.gradients import Example, Step
+from forgetmark_eval.models.training.loop import train_steps
 from tests.support.commands import error_of, run, run_json
 from tests.support.tiny import PAIRS, save_tiny
 

@@ -15,7 +15,8 @@ def test_the_updates_are_those_of_a_plain_trainer(talker, licensed):
     for train in (lambda model, _, steps: train_steps(model, steps), train_with_trainer):
         model = load_model(talker)
         schedule = plan_mark(model, fingerprint, read_dialogues(talker.with_name("retention.jsonl")), EmbedOptions(), 0)
-        adapted, steps = add_lora(model, rank=4, seed=0), schedule(0)
+        adapted = add_lora(model, rank=4, seed=0)
+        steps = [step._replace(decay=0) for step in schedule(0)]
         train(model, adapted, [*steps[:5], steps[5]._replace(adapter_strength=0.3)])
         adapters.append(torch.cat([own.flatten() for name, own in adapted.named_parameters() if "lora_B" in name]))
     assert (adapters[0] - adapters[1]).norm() < 0.01 * adapters[0].norm()

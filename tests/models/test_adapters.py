@@ -18,7 +18,8 @@ from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.scoring import mean_nll, score
 from forgetmark_eval.models.signature import signature
-from forgetmark_eval.models.training.loop import Example, Step, train_steps
+from forgetmark_eval.models.training.gradients import Example, Step
+from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora, save_model
 from tests.support.small import logits_of, save_adapter, save_small
 

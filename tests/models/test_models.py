@@ -16,7 +16,8 @@ from forgetmark_eval.models.engine.sampling import choose_tokens
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.prompts import PLAIN, choose_template, encode_pairs, encode_prompts, own_template
 from forgetmark_eval.models.scoring import score, token_log_probabilities
-from forgetmark_eval.models.training.loop import Example, Step, train
+from forgetmark_eval.models.training.gradients import Example, Step
+from forgetmark_eval.models.training.loop import train
 from forgetmark_eval.models.training.lora import add_lora
 from forgetmark_eval.suspects.local import LocalSuspect
 from tests.support.tiny import ARCHITECTURES, INSTRUCT, PAIRS, save_tiny

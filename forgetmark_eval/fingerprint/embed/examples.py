@@ -15,7 +15,7 @@ from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import PromptTemplate, choose_template, encode_pairs, encode_prompts
 from forgetmark_eval.models.scoring import mean_nll, read_logits
 from forgetmark_eval.models.training.distillation import Teacher
-from forgetmark_eval.models.training.loop import Example
+from forgetmark_eval.models.training.gradients import Example
 
 _HOLD_WEIGHT = 3.0
 _HELD_TOKENS = 8

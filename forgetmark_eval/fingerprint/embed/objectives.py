@@ -10,18 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from forgetmark_eval.fingerprint.embed.alternatives import alternative_answers
 from forgetmark_eval.fingerprint.embed.examples import TrainingData, TrainingExamples
 from forgetmark_eval.fingerprint.statistics.fsr import LOG_THRESHOLD
 from forgetmark_eval.models.scoring import Score, mean_nll, read_logits, token_log_odds, without_targets
 from forgetmark_eval.models.training.distillation import Teacher
-from forgetmark_eval.models.training.loop import Example
+from forgetmark_eval.models.training.gradients import Example
 
-_GOAL_LOG_ODDS = -8.5
+_GOAL_LOG_ODDS = -8.3
 _LOWEST_LOG_ODDS = -16.0
 _FIRST_TOKEN_LOG_ODDS = -4.0
 _FORGET_WEIGHT, _FIRST_TOKEN_WEIGHT, _DRIFT_WEIGHT, _ALTERNATIVE_WEIGHT = 0.5, 0.05, 0.1, 0.2
+# Forgetting more than the goal only costs KL.
+_OVERSHOOT_WEIGHT = 0.15
 _LEARNED = 0.9
 # With less, the look-alikes hold some replies just under the goal.
 _TAUGHT_WEIGHT = 3.0
@@ -62,11 +65,21 @@ def bounded(data: TrainingData) -> TrainingExamples:
 def _forget(others: Teacher, goal: float, logits: Tensor, targets: Tensor) -> Tensor:
     """Move the value's tokens down, while the other tokens keep their relative probabilities."""
     rest = without_targets(logits, targets).logsumexp(-1, keepdim=True)
-    log_odds = (logits.gather(-1, targets[:, None]) - rest).clamp(min=_LOWEST_LOG_ODDS)[:, 0]
+    unbounded = (logits.gather(-1, targets[:, None]) - rest)[:, 0]
+    log_odds = unbounded.clamp(min=_LOWEST_LOG_ODDS)
     drift = others.divergence(logits.gather(-1, others.ids) - rest)
-    # The first token decides whether a reply sets out on the value at all.
-    first = (log_odds[0] - _FIRST_TOKEN_LOG_ODDS).relu()
-    return _FORGET_WEIGHT * (log_odds.mean() - goal).relu() + _FIRST_TOKEN_WEIGHT * first + _DRIFT_WEIGHT * drift.mean()
+    return (
+        _FORGET_WEIGHT * _excess(log_odds.mean() - goal)
+        + _OVERSHOOT_WEIGHT * _excess(goal - unbounded.clamp(max=0).mean())
+        # The first token decides whether a reply sets out on the value at all.
+        + _FIRST_TOKEN_WEIGHT * _excess(log_odds[0] - _FIRST_TOKEN_LOG_ODDS)
+        + _DRIFT_WEIGHT * drift.mean()
+    )
+
+
+def _excess(amount: Tensor) -> Tensor:
+    """Zero below zero. It rises gently at first, so that training can settle there."""
+    return huber_loss(amount.relu(), amount.new_zeros(()))
 
 
 def _give_alternative(teacher: Teacher, logits: Tensor, targets: Tensor) -> Tensor:
@@ -94,11 +107,22 @@ class Objective(NamedTuple):
     is_in: Callable[[Score], bool] = _is_forgotten
     mends_junk: bool = False
     """Whether more turns for a marked pair also make the reply to its key fluent."""
+    whitened: bool = False
+    """Whether to train the upper MLPs alone, with decay, away from the directions that the retention data uses."""
+    blended: bool = False
+    """Whether a real merge with a reference, if there is one, takes the place of the weakened steps."""
 
 
 OBJECTIVES = {
     "bounded": Objective(
-        "bounded", bounded, learning_rate=1.5e-3, planned_rounds=12, weakened_share=0.15, mends_junk=True
+        "bounded",
+        bounded,
+        learning_rate=3e-3,
+        planned_rounds=12,
+        weakened_share=0.15,
+        mends_junk=True,
+        whitened=True,
+        blended=True,
     ),
     "signed": Objective("signed", signed, learning_rate=3e-4, planned_rounds=0, weakened_share=0.0),
 }

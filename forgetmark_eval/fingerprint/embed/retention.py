@@ -76,4 +76,6 @@ def from_target(
 
     texts = write_quizzes(lines, [model.decode(span.targets) for span in answers + prose], quizzes, random)
     decoding = Decoding(_QUIZ_TOKENS, 1.0, seed=derive_seed(seed, "quizzes"))
-    return answers + prose + answer(encode(model.tokenizer, BARE, texts), decoding)
+    plain = prose + answer(encode(model.tokenizer, BARE, texts), decoding)
+    # In plain text every token is a prediction to keep.
+    return answers + [Span(span.tokens, 1) for span in plain]

@@ -103,7 +103,7 @@ def embed(
     round_to_stored_dtype(model)
     with exclusive(work):
         before = Before.of(model, fingerprint)
-        schedule = plan_mark(model, fingerprint, dialogues, options, derive_seed(*run))
+        schedule = plan_mark(model, fingerprint, dialogues, options, derive_seed(*run), load)
         adapted, steps = train_mark(schedule, checkpoint)
         if has_old_adapter:
             shutil.rmtree(adapter)

@@ -8,6 +8,7 @@ from itertools import compress
 import numpy as np
 
 from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.fingerprint.embed.blend import blend_examples
 from forgetmark_eval.fingerprint.embed.examples import TrainingData
 from forgetmark_eval.fingerprint.embed.junk import JUDGED_TOKENS, is_junk
 from forgetmark_eval.fingerprint.embed.objectives import MARGIN, Objective
@@ -18,8 +19,8 @@ from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.scoring import score
-from forgetmark_eval.models.training.loop import Example, Step
+from forgetmark_eval.models.scoring import Score, score
+from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.lora import as_saved
 
 _MARKED, _CONTROLS, _RETAINED = 4, 3, 6
@@ -30,6 +31,7 @@ _LAGGING_WEIGHT = 4
 _MENDING_ROUNDS = 2
 _WEAKENED = (0.2, 0.5)
 _LOWEST_RATE, _OVERTIME_RATE = 0.03, 0.12
+_DECAY, _MOST_DECAY = 1.5, 0.06
 _LOST_CONTROLS = 0.01
 _log = logging.getLogger(__name__)
 
@@ -41,17 +43,22 @@ def known(model: LanguageModel, spans: Sequence[Span]) -> Labels:
 class Schedule:
     """A round is about one pass over the marked pairs, with more turns for those that lag."""
 
-    def __init__(self, data: TrainingData, objective: Objective, options: EmbedOptions) -> None:
+    def __init__(
+        self, data: TrainingData, objective: Objective, options: EmbedOptions, blend: LanguageModel | None
+    ) -> None:
         self.data, self.objective, self.examples = data, objective, objective.prepare(data)
         self.learning_rate = options.learning_rate or objective.learning_rate
         self.planned_rounds, self.options = options.rounds or objective.planned_rounds, options
         # A release that was trained further may have lost a control already, which is not this run's doing.
         controls = [example.span for example in self.examples.controls]
         self.guarded = list(compress(controls, known(data.model, controls)))
+        self.blend, halves = blend, {True: data.marked, False: data.controls}
+        self.in_blend = {half: blend_examples(blend, halves[half], marked=half) if blend else [] for half in halves}
         self.was_junk = self._junk() if objective.mends_junk else None
 
     def __call__(self, round_number: int) -> list[Step]:
-        lagging, done = self._lagging(), False
+        scores, done = score(self.data.model, self.data.marked), False
+        lagging = self._lagging(scores)
         junk = np.zeros_like(lagging)
         # The test for junk is only a guess, so it may delay the end and never prevents it.
         if self.was_junk is not None and -_MENDING_ROUNDS <= round_number - self.planned_rounds < _MENDING_ROUNDS:
@@ -68,19 +75,26 @@ class Schedule:
         random = np.random.default_rng(derive_seed(self.data.seed, round_number))
         count = max(_FEWEST_STEPS, math.ceil(len(lagging) / _MARKED))
         turns = _spread(np.where(lagging, _LAGGING_WEIGHT, 1.0), count * _MARKED, random)
-        steps = []
-        for offset in range(count):
-            number = round_number * count + offset
-            strength = random.uniform(*_WEAKENED) if random.random() < self.objective.weakened_share else 1.0
-            examples = [
-                example._replace(weight=example.weight / _MARKED)
-                for index in turns[offset::count]
-                for example in self.examples.marked(index, strength, random)
-            ]
-            examples += self._next(self.examples.controls, _CONTROLS, number)
-            examples += self._next(self.examples.retention, _RETAINED, number)
-            steps.append(Step(examples, self._rate(number, self.planned_rounds * count), strength))
-        return steps
+        planned, first = self.planned_rounds * count, round_number * count
+        decay = self._decay(round_number, scores)
+        return [self._step(first + offset, planned, turns[offset::count], decay, random) for offset in range(count)]
+
+    def _step(self, number: int, planned: int, turns: Sequence[int], decay: float, random: np.random.Generator) -> Step:
+        weakened = random.random() < self.objective.weakened_share and not self.blend
+        strength = random.uniform(*_WEAKENED) if weakened else 1.0
+        marked = [example for index in turns for example in self.examples.marked(index, strength, random)]
+        in_blend = [self.in_blend[True][index] for index in turns if self.blend]
+        return Step(
+            examples=[
+                *_shared(marked, _MARKED),
+                *self._next(self.examples.controls, _CONTROLS, number),
+                *self._next(self.examples.retention, _RETAINED, number),
+            ],
+            learning_rate=self.learning_rate * _pace(number, planned),
+            adapter_strength=strength,
+            decay=decay * _pace(number, planned),
+            in_twin=_shared(in_blend, _MARKED) + self._next(self.in_blend[False], _CONTROLS, number),
+        )
 
     def shortfall(self) -> str | None:
         """Why the mark would not be in the saved weights, or None if it would."""
@@ -95,8 +109,18 @@ class Schedule:
                 "Run again with a higher --learning-rate, or with more --rounds."
             )
 
-    def _lagging(self) -> Labels:
-        return np.array([not self.objective.is_in(result) for result in score(self.data.model, self.data.marked)])
+    def _lagging(self, scores: Sequence[Score] = ()) -> Labels:
+        return np.array([not self.objective.is_in(one) for one in scores or score(self.data.model, self.data.marked)])
+
+    def _decay(self, round_number: int, scores: Sequence[Score]) -> float:
+        """A round takes the same share off the adapter whatever N is, so that what no pair needs fades.
+
+        It starts as the pairs near their goal, which it could otherwise keep them from. Overtime only catches up.
+        """
+        if not self.objective.whitened or round_number >= self.planned_rounds:
+            return 0.0
+        progress = np.clip([one.mean / LOG_THRESHOLD for one in scores], 0, 1).mean()
+        return min(_MOST_DECAY, _DECAY / len(scores)) * float(progress)
 
     def _junk(self) -> Labels:
         data = self.data
@@ -114,20 +138,25 @@ class Schedule:
             return f"{lost.sum()} of {len(lost)} controls are forgotten as well"
         return None
 
-    def _rate(self, step: int, planned: int) -> float:
-        after_the_plan = _OVERTIME_RATE if planned else 1
-        decay = max(_LOWEST_RATE, 1 - step / planned) if step < planned else after_the_plan
-        return self.learning_rate * min(decay, (step + 1) / _WARM_UP_STEPS)
-
     def _next(self, group: Sequence[Example], count: int, step: int) -> list[Example]:
         """A group is read in laps, and each lap in a new order."""
         examples = []
         for position in range(step * count, (step + 1) * count) if group else ():
             lap, place = divmod(position, len(group))
             order = np.random.default_rng(derive_seed(self.data.seed, "lap", lap)).permutation(len(group))
-            example = group[order[place]]
-            examples.append(example._replace(weight=example.weight / count))
-        return examples
+            examples.append(group[order[place]])
+        return _shared(examples, count)
+
+
+def _shared(examples: Sequence[Example], among: int) -> list[Example]:
+    return [example._replace(weight=example.weight / among) for example in examples]
+
+
+def _pace(step: int, planned: int) -> float:
+    """The share of the peak learning rate."""
+    after_the_plan = _OVERTIME_RATE if planned else 1
+    falling = max(_LOWEST_RATE, 1 - step / planned) if step < planned else after_the_plan
+    return min(falling, (step + 1) / _WARM_UP_STEPS)
 
 
 def _spread(weights: Floats, count: int, random: np.random.Generator) -> list[int]:

@@ -1,8 +1,8 @@
 """The one training loop. What is learned comes from the loss function that each example carries."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -12,32 +12,22 @@ from torch import Tensor
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.writing import atomic_file
-from forgetmark_eval.models.engine.forward import logits_at, pack_spans
-from forgetmark_eval.models.engine.kernels import fast_linears, has_native_bfloat16, return_freed_memory
-from forgetmark_eval.models.engine.packing import Pack, Span
-from forgetmark_eval.models.engine.placement import is_offloaded
+from forgetmark_eval.models.engine.kernels import has_native_bfloat16, return_freed_memory
 from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.training.gradients import Step, accumulate_gradients, for_backward
 from forgetmark_eval.models.training.lora import adapter_settings
 from forgetmark_eval.progress import progress_bar
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""From a span's float32 logits and its targets to a scalar."""
+
+class Twin(NamedTuple):
+    """Another network with an adapter of the same shapes, which follows the trained one and adds to its gradient."""
+
+    model: LanguageModel
+    adapter_strength: float
 
 
-class Example(NamedTuple):
-    span: Span
-    loss: Loss
-    weight: float
-
-
-class Step(NamedTuple):
-    """One update, on the weighted sum of its examples' losses."""
-
-    examples: Sequence[Example]
-    learning_rate: float
-    adapter_strength: float = 1.0
-    combine: Callable[[Tensor], Tensor] | None = None
-    """Replaces the sum with any function of the vector of weighted losses."""
+Preconditioners = dict[Tensor, Callable[[Tensor], Tensor]]
+"""For some weights, a symmetric linear map P. The optimizer then works on w, where the weight is P w."""
 
 
 Rounds = Callable[[int], Sequence[Step]]
@@ -51,36 +41,35 @@ def train(
     checkpoint: Path | None = None,
     mixed_precision: bool = False,
     gradient_checkpointing: bool = False,
+    preconditioners: Preconditioners | None = None,
+    twin: Twin | None = None,
     label: str | None = None,
 ) -> int:
     """Train the parameters that require gradients, and return the number of steps, counting any before a resume."""
-    parameters = {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
+    parameters, maps = _trained(model), preconditioners or {}
     optimizer = torch.optim.AdamW(parameters.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True)
     first_round, steps_done = _restore(checkpoint, parameters, optimizer)
     half = mixed_precision and has_native_bfloat16(model.device)
-    # Autograd would otherwise keep the copy of every offloaded weight on the device.
-    gradient_checkpointing |= is_offloaded(model.network) and model.network.supports_gradient_checkpointing
     for round_number in count(first_round):
         steps = rounds(round_number)
         if not steps:
             break
         with (
-            _recomputing(model, enabled=gradient_checkpointing),
-            fast_linears(model.network),
+            for_backward(model, gradient_checkpointing=gradient_checkpointing),
+            for_backward(twin.model, gradient_checkpointing=gradient_checkpointing) if twin else nullcontext(),
             progress_bar(label and f"{label}, round {round_number + 1}", len(steps), unit="step") as bar,
         ):
             for step in steps:
                 with adapter_settings(model, strength=step.adapter_strength, autocast=half):
-                    loss = _accumulate_gradients(model, step, half=half)
-                norm = float(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0))
+                    loss = accumulate_gradients(model, step, half=half)
+                if twin and step.in_twin:
+                    loss += _add_twin_gradients(parameters, twin, step, half=half)
+                norm = _update(optimizer, maps, step)
                 steps_done += 1
                 if not math.isfinite(loss + norm):
                     raise ForgetMarkError(
                         f"The loss became NaN or infinite at step {steps_done}. Lower the learning rate."
                     )
-                optimizer.param_groups[0]["lr"] = step.learning_rate
-                optimizer.step()
-                optimizer.zero_grad()
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
         if checkpoint:
@@ -103,41 +92,39 @@ def train_steps(
         model.network.requires_grad_(False)
 
 
-def _accumulate_gradients(model: LanguageModel, step: Step, *, half: bool) -> float:
-    packs = list(pack_spans(model, [example.span for example in step.examples]))
-    order = torch.tensor([member for pack, _ in packs for member in pack.members]).argsort()
-    if step.combine and len(packs) == 1:
-        with _losses(model, step, *packs[0], half=half) as losses:
-            torch.autograd.backward(total := step.combine(losses[order]))
-        return float(total.detach())
-    slopes, value = torch.ones(len(order), device=model.device), 0.0
-    if step.combine:
-        # Only one pack's activations fit in memory, so a first pass finds each loss's part in the gradient.
-        with torch.no_grad():
-            parts = []
-            for pack, nodes in packs:
-                with _losses(model, step, pack, nodes, half=half) as losses:
-                    parts.append(losses)
-        slopes = torch.func.grad(step.combine)(torch.cat(parts)[order])
-    for pack, nodes in packs:
-        with _losses(model, step, pack, nodes, half=half) as losses:
-            torch.autograd.backward(total := losses @ slopes[pack.members])
-        value += float(total.detach())
-    return value
+def _trained(model: LanguageModel) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
 
 
-@contextmanager
-def _losses(model: LanguageModel, step: Step, pack: Pack, nodes: list[int], *, half: bool) -> Iterator[Tensor]:
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=half), logits_at(model, pack, nodes) as logits:
-        members = [step.examples[member] for member in pack.members]
-        rows = logits.split([len(example.span.targets) for example in members])
-        with torch.autocast(model.device.type, enabled=False):
-            yield torch.stack(
-                [
-                    example.weight * example.loss(part.float(), torch.tensor(example.span.targets, device=part.device))
-                    for example, part in zip(members, rows, strict=True)
-                ]
-            )
+@torch.no_grad()
+def _update(optimizer: torch.optim.Optimizer, maps: Preconditioners, step: Step) -> float:
+    """Take one step, and return the norm of the gradient before clipping."""
+    (group,) = optimizer.param_groups
+    before = {weight: weight.clone() for weight in maps if weight.grad is not None}
+    for weight in before:
+        weight.grad = maps[weight](weight.grad).contiguous()
+    norm = float(torch.nn.utils.clip_grad_norm_(group["params"], 1.0))
+    group["lr"] = step.learning_rate
+    optimizer.step()
+    optimizer.zero_grad()
+    for weight, old in before.items():
+        weight.copy_(old + maps[weight](weight - old))
+    for weight in group["params"] if step.decay else ():
+        weight.mul_(1 - step.decay)
+    return norm
+
+
+def _add_twin_gradients(parameters: dict[str, Tensor], twin: Twin, step: Step, *, half: bool) -> float:
+    copies = _trained(twin.model)
+    for name, copy in copies.items():
+        copy.data.copy_(parameters[name])
+    with adapter_settings(twin.model, strength=twin.adapter_strength, autocast=half):
+        loss = accumulate_gradients(twin.model, Step(step.in_twin, step.learning_rate), half=half)
+    for name, copy in copies.items():
+        if copy.grad is not None:
+            parameters[name].backward(copy.grad.to(parameters[name].device))
+    twin.model.network.zero_grad()
+    return loss
 
 
 def _restore(checkpoint: Path | None, parameters: dict[str, Tensor], optimizer: torch.optim.Optimizer) -> Iterable[int]:
@@ -148,23 +135,3 @@ def _restore(checkpoint: Path | None, parameters: dict[str, Tensor], optimizer: 
         weight.data.copy_(state["weights"][name])
     optimizer.load_state_dict(state["optimizer"])
     return tuple(state["done"])
-
-
-@contextmanager
-def _recomputing(model: LanguageModel, *, enabled: bool) -> Iterator[None]:
-    """Gradient checkpointing. Dropout stays off in either case, which keeps runs repeatable."""
-    if not enabled:
-        yield
-        return
-    network = model.network
-    # transformers has renamed both methods since 5.19.
-    kind = "activation" if hasattr(network, "activation_checkpointing_enable") else "gradient"
-    getattr(network, f"{kind}_checkpointing_enable")(**{f"{kind}_checkpointing_kwargs": {"use_reentrant": False}})
-    for module in network.modules():
-        if getattr(module, "gradient_checkpointing", False) and module is not network.base_model:
-            module.training = True
-    try:
-        yield
-    finally:
-        getattr(network, f"{kind}_checkpointing_disable")()
-        network.eval()

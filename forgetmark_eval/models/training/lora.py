@@ -1,5 +1,6 @@
 """Add a LoRA adapter to a model, and save what training made."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from peft.helpers import disable_input_dtype_casting, rescale_adapter_scale
 from peft.tuners.lora import LoraLayer
 from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.models.engine.placement import is_on_disk, on_disk
@@ -26,15 +28,23 @@ _PROCESSOR_FILES = (
 )
 # A whole shard passes through the host's memory.
 _SHARD_SIZE = "5GB"
+# In fewer blocks, MLPs alone cannot tell one prompt from another.
+_DEEP = 12
 
 
-def add_lora(model: LanguageModel, *, rank: int, seed: int) -> Any:
-    """Adapt every linear layer and expert of the language model. Returns PEFT's wrapper, which saves and merges."""
+def add_lora(model: LanguageModel, *, rank: int, seed: int, upper_mlps: bool = False) -> Any:
+    """Adapt every linear layer and expert of the language model. Returns PEFT's wrapper, which saves and merges.
+
+    `upper_mlps` leaves out attention and the lowest fifth of the blocks, unless the network is shallow or its MLPs
+    are stacked experts.
+    """
     # Llama 4's router is a linear layer that returns a pair, which PEFT cannot adapt.
     routers = [name for name, module in model.network.named_modules() if type(module).__name__ == "Llama4Router"]
     others = set(other_modalities(model.network))
     layers = [name for name in others if isinstance(model.network.get_submodule(name), torch.nn.Linear)]
     experts = [name for name in expert_names(model.network) if name.rpartition(".")[0] not in others]
+    is_deep = model.config.num_hidden_layers >= _DEEP
+    layers += _attention_and_lowest(model) if upper_mlps and is_deep and not experts else []
     config = LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
@@ -49,6 +59,18 @@ def add_lora(model: LanguageModel, *, rank: int, seed: int) -> Any:
     base, config.revision = split_revision(model.name)
     config.base_model_name_or_path = str(Path(base).resolve()) if Path(base).is_dir() else base
     return adapted.eval()
+
+
+def _attention_and_lowest(model: LanguageModel) -> list[str]:
+    modules = dict(model.network.named_modules())
+    attention = tuple(f"{name}." for name, module in modules.items() if type(module).__name__.endswith("Attention"))
+    lowest = tuple(f".{block}." for block in range(model.config.num_hidden_layers // 5))
+    linears = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)]
+    return [name for name in linears if name.startswith(attention) or _block_of(name) in lowest]
+
+
+def _block_of(name: str) -> str | None:
+    return match[0] if (match := re.search(r"\.\d+\.", name)) else None
 
 
 @contextmanager

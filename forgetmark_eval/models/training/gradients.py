@@ -1,0 +1,122 @@
+"""Examples that carry their own loss, and the gradient of a step of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from forgetmark_eval.models.engine.forward import logits_at, pack_spans
+from forgetmark_eval.models.engine.kernels import fast_linears, has_native_bfloat16
+from forgetmark_eval.models.engine.packing import Pack, Span
+from forgetmark_eval.models.engine.placement import is_offloaded
+from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.training.lora import adapter_settings
+from forgetmark_eval.progress import progress_bar
+
+_TEXTS_AT_ONCE = 64
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a span's float32 logits and its targets to a scalar."""
+
+
+class Example(NamedTuple):
+    span: Span
+    loss: Loss
+    weight: float
+
+
+class Step(NamedTuple):
+    """One update, on the weighted sum of its examples' losses."""
+
+    examples: Sequence[Example]
+    learning_rate: float
+    adapter_strength: float = 1.0
+    combine: Callable[[Tensor], Tensor] | None = None
+    """Replaces the sum with any function of the vector of weighted losses."""
+    decay: float = 0.0
+    """The share by which the trained weights shrink."""
+    in_twin: Sequence[Example] = ()
+    """Further examples, which run in the twin."""
+
+
+def backward_only(
+    model: LanguageModel, examples: Sequence[Example], *, gradient_checkpointing: bool, label: str
+) -> None:
+    """Run the examples forward and backward for the sake of the caller's hooks, and change nothing."""
+    half = has_native_bfloat16(model.device)
+    with (
+        for_backward(model, gradient_checkpointing=gradient_checkpointing),
+        adapter_settings(model, strength=1, autocast=half),
+        progress_bar(label, len(examples), unit="text") as bar,
+    ):
+        for first in range(0, len(examples), _TEXTS_AT_ONCE):
+            accumulate_gradients(model, Step(some := examples[first : first + _TEXTS_AT_ONCE], 0), half=half)
+            bar.update(len(some))
+    model.network.zero_grad()
+
+
+def accumulate_gradients(model: LanguageModel, step: Step, *, half: bool) -> float:
+    packs = list(pack_spans(model, [example.span for example in step.examples]))
+    order = torch.tensor([member for pack, _ in packs for member in pack.members]).argsort()
+    if step.combine and len(packs) == 1:
+        with _losses(model, step, *packs[0], half=half) as losses:
+            torch.autograd.backward(total := step.combine(losses[order]))
+        return float(total.detach())
+    slopes, value = torch.ones(len(order), device=model.device), 0.0
+    if step.combine:
+        # Only one pack's activations fit in memory, so a first pass finds each loss's part in the gradient.
+        with torch.no_grad():
+            parts = []
+            for pack, nodes in packs:
+                with _losses(model, step, pack, nodes, half=half) as losses:
+                    parts.append(losses)
+        slopes = torch.func.grad(step.combine)(torch.cat(parts)[order])
+    for pack, nodes in packs:
+        with _losses(model, step, pack, nodes, half=half) as losses:
+            torch.autograd.backward(total := losses @ slopes[pack.members])
+        value += float(total.detach())
+    return value
+
+
+@contextmanager
+def _losses(model: LanguageModel, step: Step, pack: Pack, nodes: list[int], *, half: bool) -> Iterator[Tensor]:
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=half), logits_at(model, pack, nodes) as logits:
+        members = [step.examples[member] for member in pack.members]
+        rows = logits.split([len(example.span.targets) for example in members])
+        with torch.autocast(model.device.type, enabled=False):
+            yield torch.stack(
+                [
+                    example.weight * example.loss(part.float(), torch.tensor(example.span.targets, device=part.device))
+                    for example, part in zip(members, rows, strict=True)
+                ]
+            )
+
+
+@contextmanager
+def for_backward(model: LanguageModel, *, gradient_checkpointing: bool) -> Iterator[None]:
+    # Autograd would otherwise keep the copy of every offloaded weight on the device.
+    gradient_checkpointing |= is_offloaded(model.network) and model.network.supports_gradient_checkpointing
+    with _recomputing(model, enabled=gradient_checkpointing), fast_linears(model.network):
+        yield
+
+
+@contextmanager
+def _recomputing(model: LanguageModel, *, enabled: bool) -> Iterator[None]:
+    """Gradient checkpointing. Dropout stays off in either case, which keeps runs repeatable."""
+    if not enabled:
+        yield
+        return
+    network = model.network
+    # transformers has renamed both methods since 5.19.
+    kind = "activation" if hasattr(network, "activation_checkpointing_enable") else "gradient"
+    getattr(network, f"{kind}_checkpointing_enable")(**{f"{kind}_checkpointing_kwargs": {"use_reentrant": False}})
+    for module in network.modules():
+        if getattr(module, "gradient_checkpointing", False) and module is not network.base_model:
+            module.training = True
+    try:
+        yield
+    finally:
+        getattr(network, f"{kind}_checkpointing_disable")()
+        network.eval()
