@@ -18,7 +18,7 @@ from tests.support.llama_server import SLOTS, serve, to_gguf
 FIGURES = {"verdict", "p_value", "n_asked", "n_replied", "n_scored"}
 
 
-def verify(url, path, *, access="black", evidence=None, max_keys=60, **settings):
+def verify(url, path, *, access="black", evidence=None, max_keys=64, **settings):
     options = fm.ApiOptions(api_model="m", **settings)
     return fm.verify_api(url, path, options, access=access, max_keys=max_keys, evidence=evidence).model_dump(
         include=FIGURES
@@ -39,7 +39,7 @@ def served(model, kind, stem, path):
     with serve(to_gguf(model, kind, stem)) as url:
         (evidence := Path(f"{stem}-{kind}.json")).unlink(missing_ok=True)
         # An unmarked model would take every key, which is slow. lm-eval sends it them all at Q4_0.
-        budget = 60 if model == INSTRUCT else None
+        budget = 64 if model == INSTRUCT else None
         result = verify(url, path, access="gray", evidence=evidence, max_keys=budget, concurrency=SLOTS, timeout=600)
         return result | ({"lm_eval": through_lm_eval(url, path)} if kind == "Q4_0" else {})
 

@@ -15,9 +15,11 @@ import forgetmark_eval as fm
 from benchmarks.common import BASE, INSTRUCT, step
 from forgetmark_eval.fingerprint.construct.entropy_selection import value_decoding
 from forgetmark_eval.fingerprint.construct.screening import distinct
+from forgetmark_eval.fingerprint.schemes.halves import Halves
 from forgetmark_eval.fingerprint.statistics.fsr import LOG_THRESHOLD
-from forgetmark_eval.fingerprint.statistics.rank_test import rank_sum_p_value, residuals
+from forgetmark_eval.fingerprint.statistics.rank_test import rank_sum_p_value
 from forgetmark_eval.fingerprint.statistics.rouge import words
+from forgetmark_eval.fingerprint.terms import SCORES
 from forgetmark_eval.fingerprint.verify.observation import Observation
 from forgetmark_eval.fingerprint.verify.transcript import ask
 from forgetmark_eval.fingerprint.verify.verdict import judge
@@ -42,7 +44,7 @@ def as_suspect(source, fingerprint):
 
 @cache
 def transcript_of(source, fingerprint):
-    return ask(as_suspect(source, fingerprint), fingerprint, likelihoods=True)
+    return ask(as_suspect(source, fingerprint), fingerprint, likelihoods=True, samples=True)
 
 
 def verdicts(source, fingerprint):
@@ -100,15 +102,16 @@ def always_refusing(fingerprint):
 
 
 def random_splits(source, fingerprint):
-    """How often each test, before the correction for two, is fooled by an unmarked model's real scores."""
-    random, rates = np.random.default_rng(0), {}
-    for name in ("log_probabilities", "rouge"):
-        scores = getattr(Observation.of(fingerprint, transcript_of(source, fingerprint)), name)
-        usable = ~np.isnan(scores)
-        stored = np.array([getattr(pair, name) for pair in fingerprint.terms.pairs])
-        unexplained = residuals(scores[usable], stored[usable])
-        labels = random.permuted(np.tile(fingerprint.marked, (SPLITS, 1)), axis=1)[:, usable]
-        p_values = np.array([rank_sum_p_value(unexplained, split) for split in labels])
+    """How often each test, before any correction, is fooled by an unmarked model's real scores."""
+    random, rates, seen = np.random.default_rng(0), {}, Observation.of(fingerprint, transcript_of(source, fingerprint))
+    tranches = np.split(
+        np.tile(fingerprint.marked, (SPLITS, 1)), np.flatnonzero(np.diff(fingerprint.tranches)) + 1, axis=1
+    )
+    splits = np.hstack([random.permuted(labels, axis=1) for labels in tranches])
+    for name in SCORES:
+        halves = Halves.of(seen, name)
+        unexplained, strata = halves.residuals(), halves.tranches[halves.usable]
+        p_values = np.array([rank_sum_p_value(unexplained, split, strata) for split in splits[:, halves.usable]])
         rates[name] = {"p<=0.01": float((p_values <= 0.01).mean()), "p<=0.001": float((p_values <= 0.001).mean())}
     return rates
 

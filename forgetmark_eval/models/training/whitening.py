@@ -50,21 +50,26 @@ class Spectrum:
 
     def add(self, tensor: Tensor) -> None:
         rows = tensor.detach().flatten(0, -2).float()
-        self.squares, self.count = self.squares + float(rows.square().sum(dtype=torch.float64)), self.count + len(rows)
+        self.squares, self.count = (
+            self.squares + float(rows.square().sum(1).cpu().double().sum()),
+            self.count + len(rows),
+        )
         rows = torch.cat([self.sketch.to(rows.device), rows])
         _, lengths, directions = torch.svd_lowrank(rows, min(_DIRECTIONS, len(rows), rows.shape[1] // 2), niter=1)
         self.sketch = (directions * lengths).T
 
     def whitener(self, damping: float, scale: float) -> Whitener:
         """It gives the rows a mean square of `scale`². `damping` is a share of the typical variance."""
-        width, lengths = self.sketch.shape[1], self.sketch.norm(dim=1)
-        variances, total = lengths.double().square().cpu() / self.count, self.squares / self.count
+        width, total = self.sketch.shape[1], self.squares / self.count
+        variances = self.sketch.square().sum(1).cpu().double() / self.count
+        # The sketch underrates its weakest directions. Those that do not stand out count among the rest.
+        variances = variances[variances > (total - variances.sum()) / (width - len(variances))]
         others = width - len(variances)
         rest = max(0.0, total - float(variances.sum())) / others
         floor = damping * max(total - float(variances[:_OUTLIERS].sum()), 1e-6 * total) / width
         left = (float((variances / (variances + floor)).sum()) + others * rest / (rest + floor)) / width
         factors = scale * (left * (torch.cat([variances, variances.new_tensor([rest])]) + floor)).rsqrt()
-        directions = torch.nn.functional.normalize(self.sketch).T
+        directions = torch.nn.functional.normalize(self.sketch[: len(variances)]).T
         return Whitener(directions, (factors[:-1] - factors[-1]).float(), float(factors[-1]))
 
 
@@ -77,12 +82,14 @@ def whiten_adapter(
     spectra, this_pass = {half: Spectrum() for pair in halves.values() for half in pair}, set[Any]()
 
     def see_input(half: Any, inputs: tuple[Tensor, ...]) -> None:
-        if half not in this_pass:  # Gradient checkpointing runs a layer twice.
+        # Gradient checkpointing runs a layer twice, and the engine may first probe the network.
+        if half not in this_pass and torch.is_grad_enabled():
             this_pass.add(half)
             spectra[half].add(inputs[0])
 
     def see_gradient(half: Any, _: object, output: Tensor) -> None:
-        output.register_hook(spectra[half].add)
+        if output.requires_grad:
+            output.register_hook(spectra[half].add)
 
     with ExitStack() as hooks, torch.random.fork_rng():
         torch.manual_seed(seed % 2**63)
