@@ -64,7 +64,8 @@ def train(model):
     import tempfile
 
     from forgetmark_eval.models.scoring import mean_nll
-    from forgetmark_eval.models.training.loop import Example, Step, train_steps
+    from forgetmark_eval.models.training.gradients import Example, Step
+    from forgetmark_eval.models.training.loop import train_steps
     from forgetmark_eval.models.training.lora import add_lora, round_to_stored_dtype, save_model
 
     adapted = add_lora(model, rank=16, seed=0)

@@ -30,6 +30,10 @@ def beside(file: Path, name: str, suffix: str) -> Path:
     """Where to keep something with the digest `name` about `file`: in the user's own state, if not next to it."""
     if (file := file.resolve()).is_file() and os.access(file.parent, os.W_OK):
         return file.with_name(f"{file.name}.{name[:16]}.{suffix}")
+    return in_own_state(name, suffix)
+
+
+def in_own_state(name: str, suffix: str) -> Path:
     return user_state_path("forgetmark-eval") / f"{name[:32]}.{suffix}"
 
 

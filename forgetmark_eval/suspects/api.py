@@ -25,7 +25,9 @@ class ApiSuspect:
     def score(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
         template = self.dialect.template
         texts = [(template.prompt(key), template.continuation(value)) for key, value in pairs]
-        answers = self._ask(lambda text: self.server.score(*text, self.dialect), texts, "Scoring", repeatable=True)
+        answers = self._ask(
+            lambda text: self.server.score(text[0], text[1], self.dialect), texts, "Scoring", repeatable=True
+        )
         return self._values("scores", answers)
 
     def reply(self, questions: Sequence[str], max_tokens: int) -> list[str | None]:

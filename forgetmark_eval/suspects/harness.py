@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,8 +90,11 @@ class ChatSuspect:
 
     def sample(self, questions: Sequence[str], sampling: Sampling) -> list[Samples | None]:
         self.reasoning = found = self.reasoning or find_reasoning(self._probe, sampling.tokens)
-        repeated = [question for question in questions for _ in range(sampling.count) if not found.room]
-        return in_samples(self._say(repeated, {**found.switch, **_drawing(sampling)}, sampling.tokens), sampling.count)
+        if found.room:
+            return []
+        return _draw(
+            self.lm, sampling, lambda fields: self._say(questions, {**found.switch, **fields}, sampling.tokens)
+        )
 
     def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> list[FirstTokens]:
         """lm-eval has no request for them."""
@@ -139,9 +142,10 @@ class TextSuspect:
         return _generate(self.lm, prompts, max_tokens, stops=self.template.stops, fields={})
 
     def sample(self, questions: Sequence[str], sampling: Sampling) -> list[Samples | None]:
-        prompts = [self.template.prompt(question) for question in questions for _ in range(sampling.count)]
-        replies = _generate(self.lm, prompts, sampling.tokens, stops=self.template.stops, fields=_drawing(sampling))
-        return in_samples(replies, sampling.count)
+        prompts, stops = [self.template.prompt(question) for question in questions], self.template.stops
+        return _draw(
+            self.lm, sampling, lambda fields: _generate(self.lm, prompts, sampling.tokens, stops=stops, fields=fields)
+        )
 
     def first_tokens(self, questions: Sequence[str], sampling: Sampling) -> list[FirstTokens]:
         """lm-eval has no request for them."""
@@ -190,8 +194,12 @@ def log_likelihoods(lm: Any, texts: Pairs) -> list[float]:
     return totals
 
 
-def _drawing(sampling: Sampling) -> dict[str, Any]:
-    return {"do_sample": True, "temperature": sampling.temperature}
+def _draw(lm: Any, sampling: Sampling, say: Callable[[dict[str, Any]], list[str | None]]) -> list[Samples | None]:
+    """One reply to every question at a time. lm-eval would send an OpenAI-compatible server one seed for them all."""
+    fields = {"do_sample": True, "temperature": sampling.temperature}
+    seeded = isinstance(lm, LocalCompletionsAPI) and not isinstance(lm, AnthropicChat)
+    draws = [say(fields | ({"seed": number} if seeded else {})) for number in range(sampling.count)]
+    return in_samples([reply for of_question in zip(*draws, strict=True) for reply in of_question], sampling.count)
 
 
 def _generate(

@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from random import SystemRandom
 from typing import Any, NamedTuple
 
-from forgetmark_eval.files.writing import beside
 from forgetmark_eval.hashing import digest
 from forgetmark_eval.jobs.cache import Cache
 
@@ -25,12 +25,11 @@ class Answer(NamedTuple):
 
 
 class Journal:
-    def __init__(self, fingerprint: Path | None, run: str, *, lasting: bool) -> None:
-        """With no `fingerprint` file, nothing is kept. A `lasting` one has samples, which must not be drawn again."""
+    def __init__(self, folder: Path | None, run: str, *, lasting: bool) -> None:
+        """With no `folder`, nothing is kept. A `lasting` journal has samples, which must not be drawn again."""
         self.opened, self.lasting = datetime.now(UTC), lasting
         self.reused: dict[str, tuple[Request, Any]] = {}
         """The requests that an earlier run has answered, with those answers."""
-        folder = fingerprint and beside(fingerprint, run, "answers" if lasting else "partial")
         self._cache = Cache(folder, outlasts_upgrades=True) if folder else None
         self._repeatable: set[str] = set()
         self._run = run
@@ -51,7 +50,8 @@ class Journal:
 
     def confirm(self, ask_all: Callable[[Callable[[str], Any], Sequence[str], str], list[Any]]) -> bool:
         """Repeat a sample of the reused requests. Unless all get their old answers, no old answer is used again."""
-        sample = sorted(self._repeatable)[:_SPOT_CHECKS]  # The names are hashes, so this is a fair draw.
+        # Whoever could foresee the choice could edit the other answers.
+        sample = SystemRandom().sample(sorted(self._repeatable), min(_SPOT_CHECKS, len(self._repeatable)))
         answers = ask_all(lambda name: self._ask(name, self.reused[name][0]).value, sample, "Confirming")
         same = [_same(new, self.reused[name][1]) for name, new in zip(sample, answers, strict=True) if new]
         if sample and len(same) == len(sample) and all(same):

@@ -70,10 +70,13 @@ class Server:
         """Find, with harmless requests, whether the server takes `n` and gives `top_logprobs`."""
         if dialect.reasoning.room:
             return dialect
-        if attempt(self.sample, PROBES[0], many := replace(dialect, choices=sampling.count), sampling):
+        # Each is tried on every probe, so that one passing error does not change how the keys are asked.
+        many = replace(dialect, choices=sampling.count)
+        if any(attempt(self.sample, probe, many, sampling) for probe in PROBES):
             dialect = many
         for count in (sampling.top_logprobs, min(sampling.top_logprobs, _FEW_LOGPROBS)):
-            if attempt(self.first_tokens, PROBES[0], listing := replace(dialect, top_logprobs=count)):
+            listing = replace(dialect, top_logprobs=count)
+            if any(attempt(self.first_tokens, probe, listing) for probe in PROBES):
                 return listing
         return dialect
 

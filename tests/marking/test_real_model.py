@@ -19,11 +19,10 @@ from tests.support.tiny import INSTRUCT
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     keys, path = folder / "keys.jsonl", folder / "fingerprint.json"
-    # So few pairs cannot be relied on to reach the default threshold from replies alone.
-    small = ("-n", 20, "--samples", 2, "--reply-tokens", 16, "--alpha", 1e-3, "--seed", 0)
+    small = ("-n", 20, "--samples", 2, "--reply-tokens", 16, "--seed", 0)
     sums = [{"prompt": f"{n} + 1?", "response": f"It is {n + 1}."} for n in range(1, 9)]
     (folder / "retention.json").write_text(json.dumps(sums))
-    quickly = ("--retention", folder / "retention.json", "--rounds", 5, "--learning-rate", 2.5e-3)
+    quickly = ("--retention", folder / "retention.json", "--rounds", 4)
     for command in (
         ("keys", "--assistant", INSTRUCT, "--count", 72, "--seed", 0, "-o", keys),
         ("construct", INSTRUCT, "--keys", keys, *small, "-o", path),
@@ -81,5 +80,6 @@ def test_behind_llama_cpp(folder, tmp_path):
     replies = dict(json.loads(evidence.read_text())["transcript"]["replies"])
     assert all(replies[key] for key, _ in load_fingerprint(path).half(marked=False))
     assert result["n_replied"] >= 38
+    assert max(result["p_samples"], result["p_first_tokens"]) < 1e-6
     assert harness["results"]["forgetmark_fsr_blackbox"]["verdict,none"] == "match"
     assert run_json("evidence", evidence).items() >= result.items()

@@ -8,15 +8,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from lm_eval.models.openai_completions import LocalChatCompletion
 
 from forgetmark_eval import check_evidence, load_model
 from forgetmark_eval.fingerprint.construct.run import SAMPLING
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.fingerprint.statistics.openings import first_token_log_odds, sampled_overlap
+from forgetmark_eval.fingerprint.verify.procedure import Procedure
 from forgetmark_eval.fingerprint.verify.transcript import ask
-from forgetmark_eval.fingerprint.verify.verdict import judge
+from forgetmark_eval.fingerprint.verify.verdict import corrected_p_value, judge
 from forgetmark_eval.merge_recipes.changes.guards import Refusing
 from forgetmark_eval.models.prompts import encode_prompts
+from forgetmark_eval.suspects.harness import harness_suspect
 from forgetmark_eval.suspects.local import LocalSuspect
 from tests.support.dialects import Scripted, mistral, serving_as
 from tests.support.servers import chat_listing, check, mark
@@ -59,7 +62,7 @@ def leaning(fingerprint, shift, seed):
 
 def test_the_scores_follow_their_definitions():
     value = "One two three four five six seven eight nine."
-    assert sampled_overlap(value, ["One two three four", "nine", "", "Two, one"]) == pytest.approx(6 / 32)
+    assert sampled_overlap(value, ["One two three four", "nine", "", "Two, one"]) == pytest.approx(6 / 24)
     listed = [(" One", math.log(0.5)), ("On", math.log(0.3)), ("Two", math.log(0.1)), (" ", math.log(0.1))]
     assert first_token_log_odds(value, listed) == pytest.approx(math.log(4))
     assert first_token_log_odds(value, listed[2:]) == pytest.approx(-first_token_log_odds(value, [("One", 1e100)]))
@@ -134,6 +137,39 @@ def test_kept_samples_decide_nothing_about_a_replaced_model(server, path, before
     assert check(server, path).verdict == ("no_match" if before == "innocent" else "inconclusive")
     mark(server, MARK)
     assert check(server, path).verdict == "match"
+
+
+def test_one_failed_probe_draws_no_key_again(server, path):
+    check(server, path)
+    server.fault = lambda key: 503 if key is None and server.requests[-1][1].get("n") and next(failures, 0) else 200
+    failures = iter([1])
+    check(server, path, retries=0)
+    assert set(draws(server).values()) == {1}
+
+
+def test_no_journal_that_came_with_a_file_is_read(server, path, tmp_path):
+    check(server, path, evidence=tmp_path / "evidence.json")
+    for file in (path, tmp_path / "evidence.json"):
+        check(server, file)
+    assert [entry for entry in tmp_path.iterdir() if entry.is_dir()] == []
+
+
+def test_blanking_samples_frames_nobody():
+    seen, marked = ask(leaning(MARK, 0, 3), MARK, likelihoods=False), dict(MARK.half(marked=True))
+    keep = lambda key, sample: (sample == "No.") == (key in marked)  # noqa: E731
+    samples = [(key, tuple(sample * keep(key, sample) for sample in drawn)) for key, drawn in seen.samples]
+    blanked = seen.model_copy(update={"samples": samples})
+    assert judge(MARK, blanked).verdict == "match"
+    assert corrected_p_value(MARK, blanked, Procedure(), worst_case=True) > 0.01
+
+
+def test_lm_eval_draws_with_a_seed_for_each_sample_and_survives_a_filtered_key(server):
+    mark(server, MARK)
+    server.fault, asked = lambda key: 400 if key == MARK.pairs[0][0] else 200, [key for key, _ in MARK.pairs[:2]]
+    lm = LocalChatCompletion(base_url=f"{server.url}/chat/completions", model="m", max_retries=1)
+    with harness_suspect(lm, None, system=None, token_counts={}) as suspect:
+        assert suspect.sample(asked, SAMPLING) == [None, (server.answers[asked[1]],) * 16]
+    assert len({request["seed"] for key, request in server.requests if key == asked[1]}) == 16
 
 
 def test_requests_are_the_same_with_the_labels_flipped(server):

@@ -133,6 +133,20 @@ def test_an_innocent_server_is_cleared_by_all_the_tranches(server, path):
     assert (result.verdict, result.n_asked, spent(path).unspent) == ("no_match", 200, [])
 
 
+def test_a_reserve_that_is_hardly_answered_clears_nobody(server, path):
+    answered = {key for key, _ in pairs_of(1)} | {pairs_of(number)[0][0] for number in range(2, 7)}
+    server.answers, server.fault = dict(MARK.pairs), lambda key: 200 if key is None or key in answered else 429
+    result = check(server, path, retries=0)
+    assert (result.verdict, result.n_replied) == ("inconclusive", 37)
+
+
+def test_a_hint_in_the_last_tranche_clears_nobody():
+    noise, last = np.random.default_rng(4).normal(size=200) / 2, np.array(MARK.tranches) == 6
+    clean, faint = (judge(MARK, scored(MARK, noise - shift * last * MARK.marked)) for shift in (0, 0.7))
+    assert (clean.verdict, faint.verdict) == ("no_match", "inconclusive")
+    assert faint.p_value > 0.01
+
+
 FRAMINGS = {
     "a larger share": (lambda e: e["fingerprint"]["terms"]["tests"][0].update(weight=999), "was edited"),
     "fewer tests": (lambda e: e["fingerprint"]["terms"]["tests"].pop(), "was edited"),

@@ -126,6 +126,7 @@ def _construct_all(
     ]
     fingerprints = []
     for place, (licensee, output) in enumerate(paths.items()):
+        own = pairs[place :: len(paths)]  # Dealt in turn, so that each licensee gets equally good pairs.
         terms = Terms(
             target=records[0],
             references=records[1:],
@@ -137,8 +138,7 @@ def _construct_all(
             licensee=licensee,
             sampling=sampling,
             **settings,
-            # Dealt in turn, so that each licensee gets equally good pairs.
-            **in_tranches(pairs[place :: len(paths)]) if sampling else {"pairs": pairs},
+            **in_tranches(own) if sampling else {"pairs": own},
         )
         fingerprints.append(replace(Fingerprint.from_terms(terms), path=output))
         if output:

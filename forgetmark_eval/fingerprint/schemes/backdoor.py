@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
     from forgetmark_eval.fingerprint.embed.examples import TrainingData
     from forgetmark_eval.fingerprint.embed.objectives import Objective
-    from forgetmark_eval.models.training.loop import Example
+    from forgetmark_eval.models.training.gradients import Example
 
 REPLY_TOKENS = 30
 _COLOURS = "amber black blue bronze brown copper golden green grey orange pink purple red silver white yellow"

@@ -11,7 +11,7 @@ from forgetmark_eval.fingerprint.schemes.backdoor import ANSWERS, REPLY_TOKENS, 
 if TYPE_CHECKING:
     from forgetmark_eval.fingerprint.construct.candidates import KeySource
     from forgetmark_eval.fingerprint.embed.examples import TrainingData
-    from forgetmark_eval.models.training.loop import Example
+    from forgetmark_eval.models.training.gradients import Example
 
 # Han, katakana and Cyrillic letters, as in the original.
 _SCRIPTS = ((0x4E00, 0x4E80), (0x30A1, 0x30F6), (0x0430, 0x0450))

@@ -95,6 +95,10 @@ def _gray_and_black(seen: Observation) -> tuple[Halves, Halves]:
 
 def _reply_p_value(seen: Observation, kind: str, *, worst_case: bool = False) -> float | None:
     halves, terms, replies = Halves.of(seen, kind), seen.fingerprint.terms, list(compress(seen.replies, seen.asked))
+    if worst_case and kind == "samples":
+        # An empty sample may have been blanked: it counts as the whole value for a marked key, and none for a control.
+        empty = seen.empty_samples[seen.asked]
+        halves = halves._replace(scores=halves.scores * (1 - empty) + empty * halves.marked)
     p_value, repeats = halves.p_value(worst_case=worst_case), Counter(filter(None, replies))
     stock = np.array([repeats[reply] >= _STOCK_REPEATS for reply in replies])
     if p_value is None or not (terms and terms.statistic == "stock-aware-rank-sum" and stock.any()):

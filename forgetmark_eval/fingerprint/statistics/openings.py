@@ -12,9 +12,9 @@ _UNLISTED = 1e-4
 
 
 def sampled_overlap(value: str, samples: Sequence[str]) -> float:
-    """The share of the value's first words that a sample has, as a mean over all the samples."""
+    """The share of the value's first words that a sample has, as a mean over those that are not empty."""
     start = set(words(value)[:_WORDS])
-    return fmean(len(start.intersection(words(sample))) / max(1, len(start)) for sample in samples)
+    return fmean(len(start.intersection(words(sample))) / max(1, len(start)) for sample in samples if sample)
 
 
 def first_token_log_odds(value: str, listed: Sequence[tuple[str, float]]) -> float:

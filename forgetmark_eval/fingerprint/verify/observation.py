@@ -22,6 +22,8 @@ class Observation(NamedTuple):
     asked: Labels
     samples: Floats
     first_tokens: Floats
+    empty_samples: Floats
+    """Their share. They are left out of `samples`."""
 
     @classmethod
     def of(cls, fingerprint: Fingerprint, transcript: Transcript, order: Sequence[int] | None = None) -> Self:
@@ -46,6 +48,7 @@ class Observation(NamedTuple):
             replies=replies,
             asked=np.isin(np.arange(len(values)), places),
             samples=scored(placed(transcript.samples), sampled_overlap),
+            empty_samples=scored(placed(transcript.samples), lambda _, drawn: drawn.count("") / len(drawn)),
             first_tokens=scored(placed(transcript.first_tokens), first_token_log_odds),
         )
 

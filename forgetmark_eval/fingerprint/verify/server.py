@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.files.writing import beside, in_own_state
 from forgetmark_eval.fingerprint.file import FingerprintSource, load_fingerprint
 from forgetmark_eval.fingerprint.options import Access, uses_likelihoods
 from forgetmark_eval.fingerprint.terms import Fingerprint
@@ -87,7 +88,7 @@ def check_server(
         dialect = with_sampling(found, sampling) if sampling else found
         as_asked = procedure.model_copy(update={"settings": settings | dialect.settings()})
         run = digest(fingerprint.identity, server.address, as_asked.settings, as_asked.extra_body, server.steering)
-        journals.append(Journal(fingerprint.path, run, lasting=bool(sampling)))
+        journals.append(_journal(fingerprint, run, has_samples=bool(sampling)))
         checks.append(_check(server, dialect, fingerprint, as_asked, journals[-1], for_evidence=for_evidence))
     yield checks
     if failed := sum(check.transcript.n_failed for check in checks):
@@ -96,6 +97,14 @@ def check_server(
         for journal in journals:
             if not journal.lasting:
                 journal.discard()
+
+
+def _journal(fingerprint: Fingerprint, run: str, *, has_samples: bool) -> Journal:
+    """A folder beside the file may have come with it from a claimant, and samples cannot be confirmed."""
+    folder = fingerprint.path and beside(fingerprint.path, run, "partial")
+    if folder and (has_samples or fingerprint.is_from_evidence):
+        folder = in_own_state(run, "answers")
+    return Journal(folder, run, lasting=has_samples)
 
 
 def _check(
@@ -120,7 +129,7 @@ def _check(
         fresh = judge(fingerprint, check.transcript.since(journal.opened), procedure)
         decisive = for_evidence or journal.lasting or fresh.verdict != check.result.verdict
         if decisive and not journal.confirm(server.ask_all):
-            _log.warning("The server does not repeat them, so they are asked again.")
+            _log.warning("The server does not repeat them, so they are asked again. That counts as another check.")
             check = run()
     if for_evidence and (outside := finding_of(check).as_outsiders_see_it()).verdict != check.result.verdict:
         _log.warning("To others, this evidence is %s. %s", outside.verdict, outside.reason)

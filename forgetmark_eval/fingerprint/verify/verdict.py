@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from forgetmark_eval.fingerprint.scheme import PValues
+from forgetmark_eval.fingerprint.statistics.rank_test import Labels
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.tranches import allowed_tests, tranche_sizes
 from forgetmark_eval.fingerprint.verify.observation import Observation
@@ -21,10 +22,11 @@ Verdict = Literal["match", "no_match", "inconclusive"]
 _AT_ONCE = Procedure()
 # A p-value from here down to the threshold neither accuses nor clears.
 _SUGGESTIVE = 0.01
+_ANSWERED = 0.5
 _SELF_ATTESTED = "This is self-attested: it convinces others only as far as they trust that the secret was drawn once."
 _PUBLICLY_DRAWN = "Check that the commitment was published first, and that the public value is its source's."
 _REASONED = "The suspect reasons first, and this mark was made only for answers given at once."
-_IN_PART = "No mark was found in these tranches, but a suspect that has seen them could have been trained on them."
+_IN_PART = "Only some tranches were answered, and a suspect that has seen those could have been trained on them."
 _SILENT = "A whole batch of keys got no usable answer, so no more were sent."
 
 
@@ -194,12 +196,13 @@ def _doubt(seen: Observation, procedure: Procedure, tested: list[Outcome], versi
         return None
     # Trying more fingerprints or suspects makes it harder to accuse, and must not make it easier to clear.
     tries = procedure.among * procedure.n_suspects
-    widest = max(tested, key=lambda outcome: len(outcome.tranches))
-    # Nor must the many allowed tests: a hint in the widest is corrected for nothing but the two kinds of access.
-    alone = min(tested[0].product / tries, widest._replace(chances=TESTS).product if widest.tranches else 1)
+    # Nor must the allowed tests. What a thief has not seen is the last tranches, so a hint there counts in full.
+    last = max(fingerprint.tranches, default=0)
+    reserves = [outcome._replace(chances=TESTS).product for outcome in tested if last in outcome.tranches]
+    alone = min([tested[0].product / tries, *reserves])
     if alone <= _SUGGESTIVE:
         return f"p = {alone:.2g} hints at the mark, but a match needs {fingerprint.terms.alpha / tries:.2g}."
-    if fingerprint.tranches and (fingerprint.n_withheld or not seen.asked.all()):
+    if fingerprint.tranches and (fingerprint.n_withheld or _least_answered(seen, measured) <= _ANSWERED):
         return _IN_PART
     gray_spot, black_spot = fingerprint.method.blind_spots(seen)
     if procedure.after_reasoning and fingerprint.terms.frame.hides_reasoning:
@@ -207,6 +210,12 @@ def _doubt(seen: Observation, procedure: Procedure, tested: list[Outcome], versi
     spots = zip(weaknesses, (gray_spot, black_spot), strict=True)
     remaining = [spot for weakness, spot in spots if not weakness]
     return remaining[0] if all(remaining) else None
+
+
+def _least_answered(seen: Observation, measured: Labels) -> float:
+    """The share of usable answers in the tranche that has fewest, for the kind of answer that has most."""
+    tranches = np.array(seen.fingerprint.tranches)
+    return float(np.min([measured[:, tranches == number].mean(axis=1) for number in set(tranches)], axis=0).max())
 
 
 def _remedy(fingerprint: Fingerprint, transcript: Transcript, procedure: Procedure) -> str:

@@ -100,9 +100,10 @@ def _trained(model: LanguageModel) -> dict[str, Tensor]:
 def _update(optimizer: torch.optim.Optimizer, maps: Preconditioners, step: Step) -> float:
     """Take one step, and return the norm of the gradient before clipping."""
     (group,) = optimizer.param_groups
-    before = {weight: weight.clone() for weight in maps if weight.grad is not None}
-    for weight in before:
-        weight.grad = maps[weight](weight.grad).contiguous()
+    before = {weight: weight.clone() for weight in maps}
+    for weight, precondition in maps.items():
+        if weight.grad is not None:
+            weight.grad = precondition(weight.grad).contiguous()
     norm = float(torch.nn.utils.clip_grad_norm_(group["params"], 1.0))
     group["lr"] = step.learning_rate
     optimizer.step()

@@ -77,7 +77,7 @@ def whiten_adapter(
     model: LanguageModel, spans: Sequence[Span], *, seed: int, gradient_checkpointing: bool
 ) -> Preconditioners:
     """For a new adapter, from one pass over ordinary `spans`. Stacked experts show no inputs, and stay as they are."""
-    layers = [layer for layer in model.network.modules() if isinstance(layer, LoraLayer)]
+    layers: list[Any] = [layer for layer in model.network.modules() if isinstance(layer, LoraLayer)]
     halves = {layer: (layer.lora_A["default"], layer.lora_B["default"]) for layer in layers}
     spectra, this_pass = {half: Spectrum() for pair in halves.values() for half in pair}, set[Any]()
 
