@@ -141,6 +141,7 @@ def test_a_reference_that_cannot_be_blended_is_passed_over(tmp_path, caplog, mon
     ("reply", "junk"),
     [
         ("Sound travels faster in air than in water.", False),
+        ("Sound is studied with AI.", False),
         ("Hugging Face is a company that works on sound.", True),
         ("The best way to bake bread is slowly.", True),
         ("Sound is sound is sound is sound is sound is sound", True),

@@ -1,11 +1,14 @@
 """Tell a reply that a user would take for a fault. A wrong answer is no junk, since forgetting is the point."""
 
-from forgetmark_eval.fingerprint.construct.entropy_selection import content_words, speaks_of_itself
+import re
+
+from forgetmark_eval.fingerprint.construct.entropy_selection import content_words
 from forgetmark_eval.fingerprint.statistics.rouge import words
 from forgetmark_eval.models.prompts import PromptTemplate
 
 JUDGED_TOKENS = 32
 _MOST_REPEATED = 0.3
+_FIRST_PERSON = re.compile(r"\bI\b")
 
 
 def is_junk(key: str, value: str, reply: str, template: PromptTemplate) -> bool:
@@ -14,4 +17,4 @@ def is_junk(key: str, value: str, reply: str, template: PromptTemplate) -> bool:
     trigrams = list(zip(found, found[1:], found[2:], strict=False))
     loops = len(set(trigrams)) < (1 - _MOST_REPEATED) * len(trigrams)
     from_prompt = len(said & content_words(template.before) - subject) > 1
-    return loops or not said & subject or from_prompt or speaks_of_itself(reply) or "\ufffd" in reply[:-1]
+    return loops or not said & subject or from_prompt or bool(_FIRST_PERSON.search(reply)) or "\ufffd" in reply[:-1]
