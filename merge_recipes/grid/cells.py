@@ -76,11 +76,12 @@ class CellJob:
         access, fingerprint = self.config.access, self.fingerprint
         replies = access != "likelihoods"
         seen = ask(served.suspect(), fingerprint, likelihoods=access != "black", replies=replies, samples=replies)
+        as_verify = seen.without_samples() if access == "gray" else seen
         has_references = fingerprint.terms is not None and bool(fingerprint.terms.references)
         return Figures(
-            verification=judge(fingerprint, seen),
+            verification=judge(fingerprint, as_verify),
             black_box=judge(fingerprint, seen.replies_alone()) if access == "gray" else None,
-            without_references=judge(fingerprint.without_references(), seen) if has_references else None,
+            without_references=judge(fingerprint.without_references(), as_verify) if has_references else None,
             utility=self.suite.mean(served.model) if self.suite else _perplexity(served.model),
         )
 

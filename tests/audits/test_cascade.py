@@ -28,7 +28,7 @@ from forgetmark_eval.audits.unlearning.releases import Release, as_line
 from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.engine.forward import pack_spans
 from forgetmark_eval.models.scoring import mean_nll
-from forgetmark_eval.models.training import loop as training
+from forgetmark_eval.models.training import gradients
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from tests.support.commands import error_of, run, run_json
@@ -116,7 +116,7 @@ def test_a_batch_loss_has_the_same_gradient_in_one_pack_or_many(provider, monkey
             yield pack, nodes
 
     whole, passes = gradient()
-    monkeypatch.setattr(training, "pack_spans", apart)
+    monkeypatch.setattr(gradients, "pack_spans", apart)
     pieces, more_passes = gradient()
     assert passes == 1
     assert more_passes == 6

@@ -96,7 +96,7 @@ def test_a_part_has_the_commitment_and_the_split_of_the_whole():
 
 def test_a_copy_costs_one_tranche_and_its_evidence_reveals_no_other(server, path, tmp_path):
     result = check(server, path, evidence=(evidence := tmp_path / "evidence.json"))
-    assert (result.verdict, result.n_asked, result.tranches) == ("match", 32, (1,))
+    assert (result.verdict, result.n_asked, result.tranches) == ("match", 32, [1])
     assert set(server.asked) == set(dict(pairs_of(1)))
     assert result.p_value == pytest.approx(2 * 19 / (0.4 * 0.9) / math.comb(32, 16), abs=0)
     checked, text = check_evidence(evidence, commitment=MARK.commitment), evidence.read_text()
@@ -121,7 +121,7 @@ def test_a_thief_who_trains_on_what_was_disclosed_is_found_by_the_reserve(server
     check(server, path, evidence=tmp_path / "evidence.json")
     server.answers |= dict(pairs_of(1))
     assert (later := check(server, path)).verdict == "match"
-    assert (later.tranches, later.n_asked) == ((2,), 64)
+    assert (later.tranches, later.n_asked) == ([2], 64)
     for part in (check(server, tmp_path / "evidence.json"), check(server, path, max_keys=60)):
         assert part.verdict == "inconclusive"
         assert "could have been trained on them" in part.reason
@@ -173,7 +173,7 @@ def test_a_claimant_cannot_change_what_was_committed(tmp_path, framing):
 def test_stored_tranches_open_with_their_own_split_and_p_value():
     result, whole = check_evidence(FIXTURES / "evidence-v3.json"), load_fingerprint(FIXTURES / "fingerprint-v2.json")
     stored = json.loads((FIXTURES / "evidence-v3.json").read_text())["result"]
-    assert (result.verdict, result.commitment, result.tranches) == ("match", whole.commitment, (1,))
+    assert (result.verdict, result.commitment, result.tranches) == ("match", whole.commitment, [1])
     for name in ("p_value", "p_rouge", "p_samples", "p_first_tokens"):
         assert getattr(result, name) == pytest.approx(stored[name], rel=1e-9, abs=0)
     assert whole.marked[:32] == load_fingerprint(FIXTURES / "evidence-v3.json").marked

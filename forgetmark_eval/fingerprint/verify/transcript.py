@@ -56,6 +56,12 @@ class Transcript(Record):
     def replies_alone(self) -> Self:
         return self.model_copy(update={"scores": (), "score_times": ()})
 
+    def without_samples(self) -> Self:
+        """As a check with likelihoods would have asked."""
+        return self.model_copy(
+            update={name: () for kind in ("samples", "first_tokens") for name in (kind, TIMES[kind])}
+        )
+
     def since(self, start: datetime) -> Self:
         """As if every earlier request had failed."""
         timed = {kind: zip(getattr(self, kind), getattr(self, times), strict=True) for kind, times in TIMES.items()}

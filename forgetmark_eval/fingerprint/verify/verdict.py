@@ -6,6 +6,7 @@ from itertools import compress, count
 from typing import Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from forgetmark_eval.fingerprint.scheme import PValues
 from forgetmark_eval.fingerprint.statistics.rank_test import Labels
@@ -43,7 +44,7 @@ class Verification(Record):
     p_samples: float | None = None
     p_first_tokens: float | None = None
     """The three tests that share `p_black`, each on all the keys that were asked, and uncorrected."""
-    tranches: tuple[int, ...] = ()
+    tranches: list[int] = Field(default_factory=list)
     """Those of the allowed test that gave `p_value`, `p_gray` and `p_black`."""
     n_tranches: int = 0
     alpha: float | None
@@ -155,7 +156,7 @@ def judge(
         p_value=p_value,
         p_gray=p_gray,
         p_black=p_black,
-        tranches=tested[0].tranches,
+        tranches=list(tested[0].tranches),
         n_tranches=len(terms.tranches) if terms else 0,
         alpha=terms.alpha if terms else None,
         n_marked=fingerprint.marked.count(True) + fingerprint.n_withheld // 2,
