@@ -19,7 +19,8 @@ from tests.support.tiny import INSTRUCT
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     keys, path = folder / "keys.jsonl", folder / "fingerprint.json"
-    small = ("-n", 20, "--samples", 2, "--reply-tokens", 16, "--seed", 0)
+    # Without first tokens, as through lm-eval, so few pairs cannot be relied on to reach the default threshold.
+    small = ("-n", 20, "--samples", 2, "--reply-tokens", 16, "--alpha", 1e-3, "--seed", 0)
     sums = [{"prompt": f"{n} + 1?", "response": f"It is {n + 1}."} for n in range(1, 9)]
     (folder / "retention.json").write_text(json.dumps(sums))
     quickly = ("--retention", folder / "retention.json", "--rounds", 4)
@@ -80,6 +81,7 @@ def test_behind_llama_cpp(folder, tmp_path):
     replies = dict(json.loads(evidence.read_text())["transcript"]["replies"])
     assert all(replies[key] for key, _ in load_fingerprint(path).half(marked=False))
     assert result["n_replied"] >= 38
-    assert max(result["p_samples"], result["p_first_tokens"]) < 1e-6
+    assert result["p_samples"] < 1e-3
+    assert result["p_first_tokens"] < 1e-6
     assert harness["results"]["forgetmark_fsr_blackbox"]["verdict,none"] == "match"
     assert run_json("evidence", evidence).items() >= result.items()

@@ -62,7 +62,7 @@ def leaning(fingerprint, shift, seed):
 
 def test_the_scores_follow_their_definitions():
     value = "One two three four five six seven eight nine."
-    assert sampled_overlap(value, ["One two three four", "nine", "", "Two, one"]) == pytest.approx(6 / 24)
+    assert sampled_overlap(value, ["One two three four", "nine", "", "One, three two"]) == pytest.approx(5 / 24)
     listed = [(" One", math.log(0.5)), ("On", math.log(0.3)), ("Two", math.log(0.1)), (" ", math.log(0.1))]
     assert first_token_log_odds(value, listed) == pytest.approx(math.log(4))
     assert first_token_log_odds(value, listed[2:]) == pytest.approx(-first_token_log_odds(value, [("One", 1e100)]))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 from statistics import fmean
 
 from forgetmark_eval.fingerprint.statistics.rouge import words
@@ -12,9 +14,13 @@ _UNLISTED = 1e-4
 
 
 def sampled_overlap(value: str, samples: Sequence[str]) -> float:
-    """The share of the value's first words that a sample has, as a mean over those that are not empty."""
-    start = set(words(value)[:_WORDS])
-    return fmean(len(start.intersection(words(sample))) / max(1, len(start)) for sample in samples if sample)
+    """The share of the value's first words that a sample follows from its own start, over those that are not empty.
+
+    Words in any order would say less, since another answer to the same question has most of them too.
+    """
+    start = words(value)[:_WORDS]
+    followed = [sum(takewhile(bool, map(eq, start, words(sample)))) for sample in samples if sample]
+    return fmean(followed) / max(1, len(start))
 
 
 def first_token_log_odds(value: str, listed: Sequence[tuple[str, float]]) -> float:
