@@ -5,7 +5,6 @@ from .fingerprint.construct.keys import write_keys as write_keys
 from .fingerprint.construct.run import construct as construct, construct_licensees as construct_licensees
 from .fingerprint.embed.examples import TrainingExamples as TrainingExamples
 from .fingerprint.embed.objectives import Objective as Objective
-from .fingerprint.embed.refresh import refresh as refresh, rotate as rotate
 from .fingerprint.embed.run import Embedding as Embedding, embed as embed
 from .fingerprint.file import load_fingerprint as load_fingerprint, seal as seal
 from .fingerprint.options import (
@@ -13,6 +12,7 @@ from .fingerprint.options import (
     EmbedOptions as EmbedOptions,
     KeyOptions as KeyOptions,
 )
+from .fingerprint.refresh import refresh as refresh, rotate as rotate
 from .fingerprint.scheme import SCHEMES as SCHEMES, Scheme as Scheme
 from .fingerprint.schemes.backdoor import Backdoor as Backdoor
 from .fingerprint.schemes.forgetting import Forgetting as Forgetting

@@ -58,7 +58,7 @@ def test_a_run_of_our_tasks_leaves_no_trace(tiny_chat, fingerprint_file):
 
 def test_only_command_lines_tune_the_process():
     assert files_with(r"mallopt|excepthook|set_threshold") == ["process.py"]
-    assert sorted(files_with(r"import tune_process")) == ["__init__.py", "forgetmark_lm_eval_hook.py"]
+    assert sorted(files_with(r"import tune_process")) == ["forgetmark_lm_eval_hook.py", "group.py"]
 
 
 def test_the_lm_eval_command_prints_our_errors_in_one_line(tiny_chat, tmp_path):

@@ -53,7 +53,7 @@ def test_the_p_value_depends_on_ranks_alone(sample, draws):
     draws.shuffle(sample)
     scores, marked = arrays(sample)
     assert rank_sum_p_value(np.exp(scores), marked) == pytest.approx(expected)
-    assert smallest_p_value(int(marked.sum()), int((~marked).sum())) * 0.999 <= expected <= 1
+    assert smallest_p_value(marked) * 0.999 <= expected <= 1
 
 
 @given(samples)
