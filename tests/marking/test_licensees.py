@@ -59,7 +59,7 @@ def test_a_licensee_added_later_gets_other_keys(talker, licensed, tmp_path):
 
 
 def test_licensees_share_no_key_and_a_name_is_committed(licensed, tmp_path):
-    pairs = [pair for path in (licensed / "licensees").iterdir() for pair in load_fingerprint(path).pairs]
+    pairs = [pair for path in licensed.glob("licensees/*.json") for pair in load_fingerprint(path).pairs]
     assert len(dict(pairs)) == 3 * 48
     (tmp_path / "other.json").write_text((licensed / "licensees/Acme.json").read_text().replace("Acme", "Other"))
     assert "was edited" in error_of("verify", licensed / "Acme", "--fingerprint", tmp_path / "other.json")

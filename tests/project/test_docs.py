@@ -110,7 +110,7 @@ def test_the_guide_for_owners_leaks_no_key(talker, workshop, monkeypatch, capsys
     assert "second" in printed["verify rotated"]
     output = capsys.readouterr()
     assert output.out == "match\n"
-    secret = [*tmp_path.glob("*.json"), *tmp_path.glob("licensees/*")]
+    secret = [*tmp_path.glob("*.json"), *tmp_path.glob("licensees/*.json")]
     assert_nowhere(
         secret, [path for path in tmp_path.glob("*/**/*") if path not in secret], output.err, *printed.values()
     )
