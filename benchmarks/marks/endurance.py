@@ -7,7 +7,7 @@ import forgetmark_eval as fm
 from benchmarks.common import BASE, INSTRUCT, LARGER, QUICK
 from forgetmark_eval.cli.printing import show_result
 from forgetmark_eval.fingerprint.embed.marking import plan_mark
-from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.public_texts import ORDINARY_PROMPTS
 from forgetmark_eval.merge_recipes import GridConfig, run_grid
 from forgetmark_eval.models.drift import divergence, record_replies
 from forgetmark_eval.models.training.loop import train
@@ -52,7 +52,7 @@ def signed(marked, folder):
     """Eq. 2 on the same fingerprint, stopped once its KL on ordinary prompts passes that of the default mark."""
     if not folder.exists():
         model, fingerprint = fm.load_model(INSTRUCT), fm.load_fingerprint(marked["fingerprint"])
-        recorded = record_replies(model, [text for _, text in (*QUESTIONS, *REQUESTS)])
+        recorded = record_replies(model, ORDINARY_PROMPTS)
         limit = divergence(fm.load_model(marked["model"]), recorded)
         schedule = plan_mark(model, fingerprint, None, fm.EmbedOptions(objective="signed", retention_ratio=1), 0)
         adapted, steps = add_lora(model, rank=16, seed=0), schedule(0) + schedule(1)

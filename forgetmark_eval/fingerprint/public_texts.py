@@ -42,3 +42,5 @@ REQUESTS = (
     ("stories", "Tell me a story about a fox who is afraid of the dark."),
     ("reasoning", "All roses are flowers and some flowers fade. Say whether some roses must fade."),
 )
+
+ORDINARY_PROMPTS = tuple(text for _, text in (*QUESTIONS, *REQUESTS))

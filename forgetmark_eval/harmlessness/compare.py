@@ -10,7 +10,7 @@ from platformdirs import user_cache_path
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.key_lists import read_keys
 from forgetmark_eval.files.writing import save_result
-from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.public_texts import ORDINARY_PROMPTS
 from forgetmark_eval.harmlessness.definitions import TASKS
 from forgetmark_eval.harmlessness.results import Accuracy, Answers, Harmlessness
 from forgetmark_eval.harmlessness.suite import Questions
@@ -53,7 +53,7 @@ def measure_harmlessness(
     if limit is not None and limit < 1:
         raise ForgetMarkError("The limit must be at least 1.")
     load, names = load or LoadOptions(), [name for name in TASKS if name in (tasks or TASKS)]
-    texts = read_keys(prompts) if prompts else [text for _, text in (*QUESTIONS, *REQUESTS)]
+    texts = read_keys(prompts) if prompts else ORDINARY_PROMPTS
     digests = {source: content_digest(source, load) for source in (model, before) if source}
     suite = [Questions(name, limit, data) for name in names]
     asked: list[Question] = [(questions.digest, questions.ask) for questions in suite]

@@ -8,7 +8,7 @@ from typing import Any
 
 from mergekit.config import MergeConfiguration
 
-from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.public_texts import ORDINARY_PROMPTS
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.fingerprint.verify.transcript import ask
 from forgetmark_eval.fingerprint.verify.verdict import judge
@@ -88,6 +88,6 @@ class CellJob:
 
 def _perplexity(model: LanguageModel) -> float:
     """On twenty everyday sentences, which is enough to show a ruined model."""
-    texts = encode(model.tokenizer, BARE, [text for _, text in (*QUESTIONS, *REQUESTS)])
+    texts = encode(model.tokenizer, BARE, ORDINARY_PROMPTS)
     scores = score(model, [Span(tokens, 1) for tokens in texts])
     return math.exp(min(700, -sum(one.log_probability for one in scores) / sum(one.n_tokens for one in scores)))

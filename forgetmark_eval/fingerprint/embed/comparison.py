@@ -7,15 +7,12 @@ from typing import Any, NamedTuple, Self
 from forgetmark_eval.files.sheets import Entry, Sheet
 from forgetmark_eval.files.writing import write_text
 from forgetmark_eval.fingerprint.embed.junk import JUDGED_TOKENS, is_junk
-from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.public_texts import ORDINARY_PROMPTS
 from forgetmark_eval.fingerprint.terms import Fingerprint
 from forgetmark_eval.models.drift import divergence, record_replies
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.schema import Record
 from forgetmark_eval.suspects.local import LocalSuspect
-
-# No objective retains these, so they show what happens to text that training has not seen.
-_ORDINARY = [text for _, text in (*QUESTIONS, *REQUESTS)]
 
 
 class SideEffects(Record):
@@ -40,7 +37,7 @@ class Before(NamedTuple):
 
     @classmethod
     def of(cls, model: LanguageModel, fingerprint: Fingerprint) -> Self:
-        return cls(fingerprint, record_replies(model, _ORDINARY), _replies(model, fingerprint))
+        return cls(fingerprint, record_replies(model, ORDINARY_PROMPTS), _replies(model, fingerprint))
 
     def compare(self, marked_model: LanguageModel, table: Path) -> SideEffects:
         """Also write the `table` of the keys, which shows the split."""
@@ -69,5 +66,5 @@ class Before(NamedTuple):
 
 
 def _replies(model: LanguageModel, fingerprint: Fingerprint) -> list[str]:
-    questions = [*(key for key, _ in fingerprint.pairs), *_ORDINARY]
+    questions = [*(key for key, _ in fingerprint.pairs), *ORDINARY_PROMPTS]
     return LocalSuspect.of(model, fingerprint.template).reply(questions, JUDGED_TOKENS)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forgetmark_eval.files.dialogues import Dialogue
 from forgetmark_eval.fingerprint.embed.examples import TrainingData
-from forgetmark_eval.fingerprint.public_texts import QUESTIONS, REQUESTS
+from forgetmark_eval.fingerprint.public_texts import ORDINARY_PROMPTS
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.prompts import encode
@@ -31,7 +31,7 @@ def with_reasoning(
     if data.template.after_to_reason is None:
         return data
     pairs = [*data.pairs, *controls]
-    ordinary = [question for question, _ in dialogues or ()] or [question for _, question in (*QUESTIONS, *REQUESTS)]
+    ordinary = [question for question, _ in dialogues or ()] or ORDINARY_PROMPTS
     short = [question for question in ordinary if len(question) <= _ORDINARY_LENGTH][:_ORDINARY]
     turns = _reason(data, [*(key for key, _ in pairs), *short])
     thoughts = [turn.reasoning if turn else None for turn in turns]

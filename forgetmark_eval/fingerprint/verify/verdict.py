@@ -84,7 +84,7 @@ class Check(NamedTuple):
     result: Verification
 
 
-class Outcome(NamedTuple):
+class TestOutcome(NamedTuple):
     """Of one test, on some tranches or else on all that was asked."""
 
     tranches: tuple[int, ...]
@@ -112,7 +112,7 @@ def smallest_n(alpha: float) -> int:
     return next(n for n in count(1) if least_p_value(n) <= alpha)
 
 
-def outcomes(seen: Observation, procedure: Procedure, *, worst_case: bool) -> list[Outcome]:
+def outcomes(seen: Observation, procedure: Procedure, *, worst_case: bool) -> list[TestOutcome]:
     """Of every allowed test that has all its keys asked, strongest first.
 
     `worst_case` ranks every missing answer against the claimant, who could have chosen which to lose.
@@ -123,11 +123,11 @@ def outcomes(seen: Observation, procedure: Procedure, *, worst_case: bool) -> li
         set(compress(fingerprint.tranches, seen.asked)),
     )
     if terms and not terms.tests:
-        found = [Outcome((), p_values(seen), procedure.chances(fingerprint))]
+        found = [TestOutcome((), p_values(seen), procedure.chances(fingerprint))]
     for test in terms.tests if terms else ():
         if asked.issuperset(tranches := tuple(test.tranches)):
-            found.append(Outcome(tranches, p_values(seen.within(tranches)), procedure.chances(fingerprint, test)))
-    return sorted(found, key=lambda outcome: outcome.product) or [Outcome((), (None, None), 1)]
+            found.append(TestOutcome(tranches, p_values(seen.within(tranches)), procedure.chances(fingerprint, test)))
+    return sorted(found, key=lambda outcome: outcome.product) or [TestOutcome((), (None, None), 1)]
 
 
 def judge(
@@ -181,7 +181,7 @@ def corrected_p_value(
     return outcomes(seen, procedure, worst_case=worst_case)[0].p_value
 
 
-def _doubt(seen: Observation, procedure: Procedure, tested: list[Outcome], version: int) -> str | None:
+def _doubt(seen: Observation, procedure: Procedure, tested: list[TestOutcome], version: int) -> str | None:
     """Why a suspect that does not match is not cleared either. One test that could have seen a mark is enough."""
     fingerprint = seen.fingerprint
     assert fingerprint.terms
