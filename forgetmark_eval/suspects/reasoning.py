@@ -75,7 +75,8 @@ def find_reasoning(probe: Probe, max_tokens: int, *, room: int = 0) -> Reasoning
     for switch in THINKING_OFF:
         if answers_at_once(switch, probe(switch, limit)):
             return Reasoning(switch, room)
-    return Reasoning(room=tried, inline=bool(_UP_TO_THE_ANSWER.match(whole)))
+    # A server whose first tokens are hidden parses the reasoning out, whatever tags an answer may then hold.
+    return Reasoning(room=tried, inline=bool(_UP_TO_THE_ANSWER.match(whole)) and probe({}, FIRST_TOKENS) != "")
 
 
 def past_own_reasoning(suspect: Suspect, tokenizer: Any, template: PromptTemplate) -> PromptTemplate:

@@ -12,6 +12,7 @@ from lm_eval.tasks import TaskManager
 from forgetmark_eval import ApiOptions, Fingerprint, ForgetMarkError, check_evidence, tasks
 from forgetmark_eval.fingerprint.file import load_fingerprint, save_fingerprint
 from forgetmark_eval.models.prompts import PromptTemplate
+from forgetmark_eval.suspects.reasoning import PROBES
 from tests.support.commands import error_of, run, run_json
 from tests.support.dialects import BOS, Scripted, azure, mistral, ollama, openai, serving_as, sglang, vllm
 from tests.support.servers import TOKEN, check
@@ -71,6 +72,12 @@ def test_evidence_records_what_the_probes_found(tmp_path, dialect, reasons, foun
     settings = json.loads((tmp_path / "evidence.json").read_text())["procedure"]["settings"]
     assert settings == {"api_model": "m", "endpoint": "chat", "reasoning_tokens": 0} | found
     assert check_evidence(tmp_path / "evidence.json").verdict == "match"
+
+
+def test_a_tag_in_one_answer_is_not_taken_for_reasoning_in_every_reply():
+    answers = MARKED | {PROBES[0]: "Jupiter. assistantfinal Jupiter."}
+    with serving_as(vllm, Scripted(answers, reasons="always")) as server:
+        assert check(server, MARK).verdict == "match"
 
 
 def test_reasoning_with_no_opening_tag_that_is_cut_off_is_no_reply():

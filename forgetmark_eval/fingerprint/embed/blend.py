@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss
+from torch.nn.functional import huber_loss, logsigmoid
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.fingerprint.terms import ModelRecord
@@ -21,7 +21,9 @@ from forgetmark_eval.models.training.gradients import Example
 _TOKENS = 8
 # In log-odds. Replies show the first token best.
 _FIRST_SHIFT, _LATER_SHIFT = -1.5, -0.6
-_FIRST_WEIGHT, _LATER_WEIGHT = 0.3, 0.3
+# In the value's mean log-probability, which is what likelihoods show.
+_MEAN_SHIFT = -0.5
+_FIRST_WEIGHT, _LATER_WEIGHT, _MEAN_WEIGHT = 0.3, 0.3, 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -47,15 +49,19 @@ def load_blend(
 
 
 def blend_examples(blend: LanguageModel, spans: Sequence[Span], *, marked: bool) -> list[Example]:
-    """The start of a marked value is to fall a little in the blend, and that of a control to stay."""
-    starts = [Span(span.tokens[: span.start + _TOKENS], span.start) for span in spans]
+    """A marked value is to fall a little in the blend, in each score that a check reads, and a control is to stay."""
     examples = []
-    for span, odds in zip(starts, read_logits(blend, starts, token_log_odds, label="Reading the blend"), strict=True):
-        shifts = odds.new_tensor([_FIRST_SHIFT, *[_LATER_SHIFT] * (len(odds) - 1)])
-        examples.append(Example(span, partial(_reach, odds + shifts if marked else odds), 1.0))
+    for span, odds in zip(spans, read_logits(blend, spans, token_log_odds, label="Reading the blend"), strict=True):
+        opening, mean = odds[:_TOKENS], logsigmoid(odds).mean()
+        if marked:
+            opening = opening + odds.new_tensor([_FIRST_SHIFT, *[_LATER_SHIFT] * (len(opening) - 1)])
+            mean = mean + _MEAN_SHIFT
+        examples.append(Example(span, partial(_reach, opening, mean), 1.0))
     return examples
 
 
-def _reach(goals: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
-    first, later = huber_loss(token_log_odds(logits, targets), goals, reduction="none").tensor_split([1])
-    return _FIRST_WEIGHT * torch.sum(first) + _LATER_WEIGHT * later.sum() / (_TOKENS - 1)
+def _reach(opening: Tensor, mean: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+    odds = token_log_odds(logits, targets)
+    first, later = huber_loss(odds[:_TOKENS], opening, reduction="none").tensor_split([1])
+    whole = huber_loss(logsigmoid(odds).mean(), mean)
+    return _FIRST_WEIGHT * torch.sum(first) + _LATER_WEIGHT * later.sum() / (_TOKENS - 1) + _MEAN_WEIGHT * whole
