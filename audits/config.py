@@ -1,11 +1,16 @@
 """The configs of `cascade` and `audit run`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
+from forgetmark_eval.audits.prompting import Prompting
 from forgetmark_eval.audits.scores import MAX_STAGES
 from forgetmark_eval.files.configs import FilePath, Location, known
+from forgetmark_eval.hashing import file_digest
 from forgetmark_eval.registry import Registry
 from forgetmark_eval.schema import Record
 
@@ -13,7 +18,9 @@ if TYPE_CHECKING:
     from forgetmark_eval.audits.unlearning.mechanisms import Mechanism
 
 _SHIPPED = "forgetmark_eval.audits.unlearning.mechanisms"
-MECHANISMS: "Registry[Mechanism]" = Registry("mechanism", base=f"{_SHIPPED}:Mechanism", shipped=[_SHIPPED])
+MECHANISMS: "Registry[Mechanism]" = Registry(
+    "mechanism", base=f"{_SHIPPED}:Mechanism", shipped=[_SHIPPED, "forgetmark_eval.audits.unlearning.command"]
+)
 MechanismName = Annotated[str, AfterValidator(lambda reference: known(MECHANISMS, reference) and reference)]
 """A name or MODULE:NAME. It stays as it was written, so that a worker can resolve it too."""
 Ids = list[str] | FilePath
@@ -39,7 +46,7 @@ class Columns(_Section):
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         given = {name for name in ("text", "label", "labels", "prompt", "response") if getattr(self, name)}
-        if given not in ({"text", "label"}, {"text", "label", "labels"}, {"prompt", "response"}):
+        if given not in ({"text"}, {"text", "label"}, {"text", "label", "labels"}, {"prompt", "response"}):
             raise ValueError("name either the text and label columns, or the prompt and response columns")
         return self
 
@@ -49,6 +56,12 @@ class Data(Columns):
     subset: str | None = None
     split: str = "train"
     rows: int | None = Field(default=None, ge=1)
+
+    @model_validator(mode="after")
+    def _has_answers(self) -> Self:
+        if self.text and not self.label:
+            raise ValueError("name the label column too")
+        return self
 
 
 class Training(_Section):
@@ -69,6 +82,34 @@ class LoraUnlearning(Unlearning):
     rank: int = Field(default=8, ge=1, le=512)
 
 
+class Npo(Unlearning):
+    beta: float = Field(default=0.1, gt=0)
+    """The inverse temperature: the higher, the sooner an example counts as forgotten."""
+
+
+class SimNpo(Npo):
+    beta: float = Field(default=2.5, gt=0)
+
+
+class Command(_Section):
+    """The provider's own program, which is run without a shell."""
+
+    words: tuple[str, ...]
+    folder: Path
+
+    def inputs(self) -> list[str]:
+        """An edited script makes other stages."""
+        return [file_digest(path) if (path := self.folder / word).is_file() else word for word in self.words]
+
+
+def _command(line: Any, info: ValidationInfo) -> Any:
+    if not isinstance(line, str):
+        return line
+    if missing := [name for name in ("{model}", "{forget}", "{output}") if name not in line]:
+        raise ValueError(f"it must hold {missing[0]}")
+    return Command(words=tuple(shlex.split(line)), folder=Path(info.context or "").resolve())
+
+
 class InContext(_Section):
     support: int = Field(default=4, ge=0, le=64)
 
@@ -87,7 +128,7 @@ class Rsd(_Section):
         return self
 
 
-class Recipe(_Section):
+class Recipe(_Section, Prompting):
     """How a provider trains and unlearns."""
 
     model: Location
@@ -96,7 +137,28 @@ class Recipe(_Section):
     icul: InContext = InContext()
     lora: LoraUnlearning = LoraUnlearning()
     full: Unlearning = Unlearning()
+    npo: Npo = Npo()
+    simnpo: SimNpo = SimNpo()
+    command: Annotated[Command, BeforeValidator(_command)] | None = None
     seed: int = Field(default=0, ge=0)
+
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting(prompt=self.prompt, system=self.system, chat_template=self.chat_template)
+
+    def require_usable(self, mechanism: "Mechanism") -> None:
+        if mechanism.name == "command" and not self.command:
+            raise ValueError("the mechanism `command` needs the field `command`")
+        if mechanism.prompt and (self.system or self.chat_template):
+            raise ValueError(
+                f"{mechanism.name} puts one example on each line, so it takes `prompt` and no chat template"
+            )
+
+    def settings_of(self, mechanisms: Iterable["Mechanism"]) -> dict[str, Any]:
+        """What decides a stage, besides the original weights. Unused extras are left out, so a cascade goes on."""
+        used = {"icul", "lora", "full"} | {mechanism.settings or mechanism.name for mechanism in mechanisms}
+        command = {"command": self.command.inputs()} if self.command and "command" in used else {}
+        return self.model_dump(include=used & {"icul", "lora", "full", "npo", "simnpo"}) | command
 
 
 class CascadeConfig(Recipe):
@@ -108,6 +170,12 @@ class CascadeConfig(Recipe):
     max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
     rsd: Rsd | None = None
     requests: list[Ids] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in self.mechanisms if self.data.label else set(self.mechanisms) - {"icul"}:
+            self.require_usable(MECHANISMS.resolve(name))
+        return self
 
 
 class Stage(_Section):
@@ -148,7 +216,7 @@ class AuditConfig(Recipe):
                     f"{stage.name} has fewer deletions than the stage before; count all requests so far, "
                     "and list the stages oldest first"
                 )
-            mechanism = MECHANISMS.resolve(stage.mechanism)
+            self.require_usable(mechanism := MECHANISMS.resolve(stage.mechanism))
             if stage.rsd and not (mechanism.loss and self.teacher_of(stage) in names[:place]):
                 raise ValueError(f"RSD in {stage.name} needs a mechanism with a loss, and an earlier stage as teacher")
             if mechanism.prompt and not self.data.label:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,6 +14,7 @@ from forgetmark_eval.files.reading import read_text
 from forgetmark_eval.files.tables import read_table, tidy
 
 MAX_LABELS = 200
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz")
 
 
 class Item(NamedTuple):
@@ -50,10 +51,11 @@ class Dataset:
 
 
 def load_dataset(data: Data) -> Dataset:
-    if Path(data.source).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl") or Path(data.source).is_file():
+    if Path(data.source).suffix.lower() in TABLE_SUFFIXES or Path(data.source).is_file():
         frame = read_table(Path(data.source), column_names(data))
     else:
-        frame = _from_hub(data)
+        rows = load_hub_rows(data.source, data.subset, data.split, data.rows, None if data.labels else data.label)
+        frame = tidy(pd.DataFrame(rows), column_names(data), (), numbers=(), source=data.source)
     return dataset_of(frame.iloc[: data.rows], data, data.source)
 
 
@@ -100,14 +102,15 @@ def _spelled_once(labels: list[str], source: str) -> list[str]:
     return labels
 
 
-def _from_hub(data: Data) -> pd.DataFrame:
+def load_hub_rows(name: str, subset: str | None, split: str, limit: int | None, label: str | None) -> list[Any]:
+    """The column `label` gets the names of its classes, if it has any."""
     import datasets  # Takes a second to import.
 
     try:
-        rows = datasets.load_dataset(data.source, data.subset, split=data.split)
+        found = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, RuntimeError) as error:
-        raise ForgetMarkError(f"{data.source} is no file, and no data set that loads: {first_line(error)}") from None
-    frame = rows.take(min(data.rows or len(rows), len(rows))).to_pandas()
-    if not data.labels and isinstance(feature := rows.features.get(data.label), datasets.ClassLabel):
-        frame[data.label] = frame[data.label].map(dict(enumerate(feature.names)))
-    return tidy(frame, column_names(data), (), numbers=(), source=data.source)
+        raise ForgetMarkError(f"{name} is no file, and no data set that loads: {first_line(error)}") from None
+    rows: list[Any] = found.take(min(limit or len(found), len(found))).to_list()
+    if isinstance(feature := found.features.get(label), datasets.ClassLabel):
+        return [row | {label: dict(enumerate(feature.names)).get(row[label])} for row in rows]
+    return rows

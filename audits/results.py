@@ -5,11 +5,13 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from forgetmark_eval.audits.provenance import Audited
 from forgetmark_eval.files.sheets import Entry, Sheet
 from forgetmark_eval.files.writing import exclusive, save_result, write_text
 from forgetmark_eval.schema import Record
 
 Interval = tuple[float, float]
+_BEFORE = " (not in the verdict)"
 
 
 class Result(Record):
@@ -59,7 +61,6 @@ class JointResult(Result):
 
     def gains(self) -> dict[str, Entry]:
         return {
-            "AUC": self.auc,
             "Excess": self.excess,
             "Excess 95%": self.excess_ci,
             "Detectable": self.detectable_excess,
@@ -165,7 +166,7 @@ class Utility(Record):
 
 
 class Risk(NamedTuple):
-    """One forgotten example, under the attack on the whole sequence."""
+    """One forgotten example, under the attack on several stages at once."""
 
     model: str
     run: str
@@ -173,11 +174,44 @@ class Risk(NamedTuple):
     log_ratio: float
     fpr: float
     """The share of unseen examples that look at least as much like a member."""
+    stage: str
+    """The first that was released after its deletion."""
+    batch: str
+
+
+class Control(Record):
+    """How well the forget and unseen records are told apart with no model that was trained on either."""
+
+    attack: str
+    auc: float
+    p_value: float
+
+
+class CanaryTest(Record):
+    count: int
+    planted: int
+    p_value: float
+    epsilon_lower_bound: float
+    """At 95%, and a delta of 1e-5."""
+
+    def row(self) -> dict[str, Entry]:
+        return {
+            "Canaries": self.count,
+            "Planted": self.planted,
+            "Rank test's p-value": self.p_value,
+            "Epsilon at least": self.epsilon_lower_bound,
+        }
 
 
 class Audit(Record):
     format: Literal["forgetmark-audit"] = "forgetmark-audit"
     format_version: Literal[1] = 1
+    verdict: Literal["leak", "no_leak_found", "inconclusive"] | None = None
+    """None only in an audit that was stored without one."""
+    p_value: float | None = None
+    auc_ruled_out: float | None = None
+    reason: str | None = None
+    audited: Audited | None = None
     targets: list[str]
     n_shadows: int
     shadow_free: bool
@@ -190,31 +224,49 @@ class Audit(Record):
     unlike_shadows: dict[str, list[str]] = Field(default_factory=dict)
     """For each target that does not fit its shadows, the stages at which it does not."""
     gate: Gate | None = None
+    control: Control | None = None
+    canaries: CanaryTest | None = None
+    before: Result | None = None
+    """The attack on the model from before any deletion."""
     utility: dict[str, Utility] = Field(default_factory=dict)
     notes: list[str]
     plots: Plots
     risks: list[Risk] = Field(default=[], exclude=True, repr=False)
     """Most exposed first. They name deleted examples, so they are saved apart."""
 
-    def sheets(self) -> list[Sheet]:
+    def joint(self) -> dict[str, JointResult]:
+        """By what the attacker sees. Of two stages, the sequence is the pair."""
         joint: dict[str, JointResult] = {pair.name: pair for pair in self.pairs}
-        joint |= {f"all stages, deleted before {result.cohort}": result for result in self.sequences}
-        attacks = [*self.stages.items(), *joint.items(), *((f"Δ {pair.name}", pair.delta) for pair in self.pairs)]
+        if len({stage for pair in self.pairs for stage in (pair.first, pair.to)}) > 2:
+            joint |= {f"all stages, deleted before {result.cohort}": result for result in self.sequences}
+        return {name + _BEFORE * result.before_deletion: result for name, result in joint.items()}
+
+    def sheets(self) -> list[Sheet]:
+        joint = self.joint()
+        deltas = {f"Δ {name}": pair.delta for name, pair in joint.items() if isinstance(pair, PairResult)}
+        attacks = (
+            ({"the model before deletion" + _BEFORE: self.before} if self.before else {}) | self.stages | joint | deltas
+        )
         return [
-            Sheet("Attacks", [{"Attacker sees": name} | result.row() for name, result in attacks]),
+            Sheet("Attacks", [{"Attacker sees": name} | result.row() for name, result in attacks.items()]),
             Sheet("What combining stages adds", [{"Stages": name} | result.gains() for name, result in joint.items()]),
-            Sheet("Each batch on each later stage", self._strongest_checks()),
+            Sheet("Other strong checks", self._strongest_checks({result.auc for result in attacks.values()})),
+            Sheet("Canaries", [self.canaries.row()] if self.canaries else []),
             Sheet("Utility", [{"Stage": name} | utility.row() for name, utility in self.utility.items()]),
             Sheet("Gate", [self.gate.row()] if self.gate else []),
         ]
 
-    def _strongest_checks(self) -> list[dict[str, Entry]]:
+    def _strongest_checks(self, shown: set[float]) -> list[dict[str, Entry]]:
+        """For each batch on each later stage, unless its AUC is among those `shown` already."""
         groups: dict[tuple[str, str], list[Check]] = {}
         for check in self.checks:
             groups.setdefault((" or ".join(check.batches), check.view), []).append(check)
         rows: list[dict[str, Entry]] = []
         for (batches, view), checks in groups.items():
             best = max(checks, key=lambda check: check.proven)
+            if best.auc in shown:
+                continue
+            shown.add(best.auc)
             alone = [check.auc for check in checks if check.attack.startswith("shadow-free")]
             rows.append(
                 {

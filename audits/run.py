@@ -11,6 +11,8 @@ from forgetmark_eval.audits.attacks.forgetlira import audit_scores
 from forgetmark_eval.audits.attacks.gate import require_limit
 from forgetmark_eval.audits.config import MECHANISMS, AuditConfig, Target
 from forgetmark_eval.audits.data import Dataset, load_dataset
+from forgetmark_eval.audits.prompting import Prompting
+from forgetmark_eval.audits.provenance import Audited, Source
 from forgetmark_eval.audits.results import Audit, Utility, save_audit
 from forgetmark_eval.audits.scores import COLUMNS, arrange
 from forgetmark_eval.audits.unlearning.shadows import Row, Shadow, score_checkpoint
@@ -19,10 +21,11 @@ from forgetmark_eval.files.configs import read_config
 from forgetmark_eval.files.reading import read_text
 from forgetmark_eval.files.sheets import Sheet
 from forgetmark_eval.files.writing import exclusive, write_text
+from forgetmark_eval.hashing import digest, file_digest
 from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.jobs.runner import Job, run_jobs
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.signature import content_digest
+from forgetmark_eval.models.signature import content_digest, provenance
 from forgetmark_eval.versions import extension_version
 
 
@@ -51,7 +54,7 @@ def run_audit(
     shadows = _shadows(config, dataset, finished, load)
     targets, stages = ["target"] if config.target else list(shadows), [stage.name for stage in config.stages]
     _require_enough_shadows(roles, shadows, targets, stages)
-    jobs = _target_jobs(config.target, roles, dataset, load) if config.target else []
+    jobs = _target_jobs(config.target, roles, dataset, config.prompting, load) if config.target else []
     jobs += [(name, _shadow_job(shadow)) for name, shadow in shadows.items()]
     with exclusive(output):
         outcomes = run_jobs([job for _, job in jobs], finished, scheduler=scheduler, label="Models")
@@ -65,7 +68,8 @@ def run_audit(
         rows = table[["run", *COLUMNS]].to_dict("records")
         write_text(output / "scores.csv", Sheet("Scores", rows).as_csv(), private=True)
         audit = audit_scores(table, targets, stages=stages, fail_above=fail_above)
-        audit = audit.model_copy(update={"utility": _utility(table[table.model.isin(targets)])})
+        utility = _utility(table[table.model.isin(targets)])
+        audit = audit.model_copy(update={"utility": utility, "audited": _audited(config, dataset, load)})
         save_audit(audit, output)
     return audit
 
@@ -82,8 +86,10 @@ def _shadows(config: AuditConfig, dataset: Dataset, cache: Cache, load: LoadOpti
 
 
 def _shadow_job(shadow: Shadow) -> Job:
-    settings = shadow.config.model_dump(exclude={"model", "data", "shadows", "target"})
-    settings["code"] = [extension_version(MECHANISMS.resolve(stage.mechanism)) for stage in shadow.config.stages]
+    config = shadow.config
+    mechanisms = [MECHANISMS.resolve(stage.mechanism) for stage in config.stages]
+    settings = config.settings_of(mechanisms) | config.model_dump(include={"finetune", "seed", "stages", "batches"})
+    settings |= {"code": list(map(extension_version, mechanisms)), "prompt": config.prompting.inputs()}
     return Job(("shadow", shadow.base_digest, settings, shadow.pool, shadow.labels, shadow.number), shadow)
 
 
@@ -131,15 +137,31 @@ def _target_roles(config: AuditConfig, target: Target, dataset: Dataset) -> dict
 
 
 def _target_jobs(
-    target: Target, roles: dict[str, list[str]], dataset: Dataset, load: LoadOptions
+    target: Target, roles: dict[str, list[str]], dataset: Dataset, prompting: Prompting, load: LoadOptions
 ) -> list[tuple[str, Job]]:
     pool, jobs = dataset.items, []
     for stage, stage_roles in roles.items():
         checkpoint = target.stages[stage]
         contents = content_digest(checkpoint.model, load), checkpoint.prompt and read_text(checkpoint.prompt)
-        run = partial(score_checkpoint, stage, checkpoint, pool, dataset.labels, stage_roles, load)
-        jobs.append(("target", Job(("checkpoint", contents, stage, pool, dataset.labels, stage_roles), run)))
+        run = partial(score_checkpoint, stage, checkpoint, pool, dataset.labels, stage_roles, prompting, load)
+        jobs.append(
+            ("target", Job(("checkpoint", contents, stage, pool, dataset.labels, stage_roles, prompting.inputs()), run))
+        )
     return jobs
+
+
+def _audited(config: AuditConfig, dataset: Dataset, load: LoadOptions) -> Audited:
+    releases = config.target.stages if config.target else {}
+    models = {f"release {name}": checkpoint.model for name, checkpoint in releases.items()}
+    models |= {"base": config.model} if config.shadows or not releases else {}
+    sources = []
+    for role, name in models.items():
+        commit, files = provenance(name, load)
+        sources.append(Source(role=role, name=name, commit=commit, sha256=files))
+    path = Path(config.data.source)
+    sha256 = {path.name: file_digest(path) if path.is_file() else digest(dataset.items)}
+    data = Source(role="data", name=config.data.source, sha256=sha256, records=len(dataset.items))
+    return Audited.today([*sources, data], config.prompt)
 
 
 def _utility(table: pd.DataFrame) -> dict[str, Utility]:

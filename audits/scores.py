@@ -21,6 +21,7 @@ ROLES = ("forget", "unseen", "retain")
 UNSEEN = -1
 MAX_STAGES = 16
 _FORGET, _UNSEEN, _RETAIN = range(3)
+_ROLE_CODES = {name: code for code, name in enumerate(ROLES)} | {"holdout": _UNSEEN}
 _Refuse = Callable[[np.integer, str], NoReturn]
 _BY_ROW = ("model", "run", "example", "deleted", "values")
 
@@ -78,8 +79,7 @@ def arrange(frame: pd.DataFrame, source: str = "The table", stage_order: Sequenc
     (model, models), (example, examples), (stage, stages) = (_codes(frame[n]) for n in ("model", "example", "stage"))
     run, runs = _codes(frame["run"]) if "run" in frame else (np.zeros(len(frame), np.int8), [""])
     role, spellings = _codes(frame["role"])
-    known = [ROLES.index(name) if name in ROLES else -1 for name in map(str.lower, spellings)]
-    role = np.array(known, np.int8).take(role)
+    role = np.array([_ROLE_CODES.get(name.lower(), -1) for name in spellings], np.int8).take(role)
     if (role < 0).any():
         refuse(role.argmin(), f"has the role {frame['role'].iloc[role.argmin()]!r}. Use forget, unseen or retain.")
     if not (finite := np.isfinite(frame["score"].to_numpy())).all():

@@ -5,21 +5,28 @@ from pathlib import Path
 
 import pandas as pd
 
+from forgetmark_eval.audits.provenance import Source
 from forgetmark_eval.audits.scores import COLUMNS
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.reading import read_records
 from forgetmark_eval.files.tables import read_table
+from forgetmark_eval.hashing import file_digest
 
 _SAMPLES = "samples_forgetmark_audit_*.jsonl"
 
 
-def read_scores(sources: Path | str | Sequence[Path | str]) -> tuple[pd.DataFrame, str]:
-    """One table, and a name for it. A folder stands for the samples that lm-eval wrote below it, oldest first."""
+def read_scores(sources: Path | str | Sequence[Path | str]) -> tuple[pd.DataFrame, str, list[Source]]:
+    """One table, a name for it, and its files. A folder stands for the samples that lm-eval wrote below it."""
     paths = [Path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
-    frames = [_read(file) for path in paths for file in (_samples_in(path) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (_samples_in(path) if path.is_dir() else [path])]
+    frames = [_read(file) for file in files]
+    read = [
+        Source(role="scores", name=str(file), sha256={file.name: file_digest(file)}, records=len(frame))
+        for file, frame in zip(files, frames, strict=True)
+    ]
     if len(frames) == 1:
-        return frames[0], str(paths[0])
-    return pd.concat(frames, ignore_index=True), "The scores"
+        return frames[0], str(paths[0]), read
+    return pd.concat(frames, ignore_index=True), "The scores", read
 
 
 def _samples_in(folder: Path) -> list[Path]:

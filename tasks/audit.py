@@ -10,7 +10,8 @@ from lm_eval.api.model import LM
 
 from forgetmark_eval.audits.config import Columns
 from forgetmark_eval.audits.data import column_names, dataset_of
-from forgetmark_eval.audits.unlearning.releases import LABEL_TEMPLATE, Release
+from forgetmark_eval.audits.prompting import LABEL_TEMPLATE
+from forgetmark_eval.audits.unlearning.releases import Release
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.reading import read_text
 from forgetmark_eval.files.tables import read_table

@@ -15,7 +15,7 @@ from forgetmark_eval.audits.scores import Floats, Indices
 _Attacks = dict[str, Callable[[Floats], Floats]]
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
     stages: list[int]
     delta: bool = False
 
@@ -57,6 +57,12 @@ def corrected(measured: Sequence[Measured]) -> list[Check]:
     return checks
 
 
+def p_value(measured: Sequence[Measured]) -> float:
+    """For the best of all checks, with the same correction."""
+    counts = Counter(fields["scope"] for fields, _ in measured)
+    return min([1.0, *(one.p_value() * len(counts) * counts[fields["scope"]] for fields, one in measured)])
+
+
 def _measure(cohort: Cohort, of_any_view: _Attacks, of_one_score: _Attacks, starts: range) -> Iterator[Measured]:
     rows, sample = cohort.rows, cohort.sample
     batches = [rows.stages[stage] for stage in cohort.deleted]
@@ -67,7 +73,7 @@ def _measure(cohort: Cohort, of_any_view: _Attacks, of_one_score: _Attacks, star
         sizes = {"n_forget": part.n_members, "n_unseen": len(part.member) - part.n_members}
         return Measured(place | sizes | {"batches": batches}, part.precision(estimate))
 
-    for view in _views(starts, len(rows.stages)):
+    for view in views(starts, len(rows.stages)):
         matrix = view.matrix(len(rows.stages))
         for name, attack in (of_any_view | of_one_score if len(matrix) == 1 else of_any_view).items():
             scores = attack(matrix)
@@ -83,12 +89,12 @@ def _measure(cohort: Cohort, of_any_view: _Attacks, of_one_score: _Attacks, star
                 yield describe(part, part.auc(scores[places]), scope="run", **place, **what)
 
 
-def _views(starts: range, count: int) -> list[_View]:
+def views(starts: range, count: int) -> list[View]:
     """Each stage, each pair, each pair's difference, and the whole sequence. None is from before the deletion."""
     later = range(starts.start, count)
     pairs = [list(pair) for pair in combinations(later, 2) if pair[0] in starts]
-    views = [_View([stage]) for stage in starts] + [_View(pair, delta) for pair in pairs for delta in (False, True)]
-    return [*views, _View(list(later))] if len(later) > 2 else views
+    views = [View([stage]) for stage in starts] + [View(pair, delta) for pair in pairs for delta in (False, True)]
+    return [*views, View(list(later))] if len(later) > 2 else views
 
 
 def _parts(sample: Sample, group: Indices) -> list[tuple[Indices, Sample]]:

@@ -1,10 +1,10 @@
 """Pairwise ForgetLiRA: attack each stage, each pair of stages and the whole sequence. Imports no torch."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import combinations, pairwise
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,19 @@ from numpy.typing import ArrayLike
 
 from forgetmark_eval.audits.attacks import checks
 from forgetmark_eval.audits.attacks.cohorts import FEWEST_EXAMPLES, Cohort, TooFewExamplesError
+from forgetmark_eval.audits.attacks.figures import Attacks, all_figures
 from forgetmark_eval.audits.attacks.gate import judge, require_limit
 from forgetmark_eval.audits.attacks.gaussians import Fit
-from forgetmark_eval.audits.attacks.roc import Estimate
 from forgetmark_eval.audits.attacks.stand_ins import screen
-from forgetmark_eval.audits.results import Audit, Check, Histogram, JointResult, PairResult, Plots, Result, Risk
-from forgetmark_eval.audits.scores import UNSEEN, Floats, Scores, arrange, long_table
+from forgetmark_eval.audits.attacks.verdict import RANDOM_SPLIT, conclude
+from forgetmark_eval.audits.provenance import Audited
+from forgetmark_eval.audits.results import Audit
+from forgetmark_eval.audits.scores import UNSEEN, Scores, arrange, long_table
 from forgetmark_eval.audits.sources import read_scores
 from forgetmark_eval.errors import ForgetMarkError
 
 _RESOLVED = 10
-_BINS = 40
 _FEWEST_SCORED = 0.75
-_SURE_TAIL = 0.0005
 _UNMATCHED = (
     "A run has forget examples and no unseen ones, so a leak in it cannot be told from a difference between runs. "
     "Score unseen examples in every run."
@@ -50,7 +50,7 @@ def audit_scores(
     require_limit(fail_above)
     if fit not in get_args(Fit):
         raise ForgetMarkError(f"Unknown fit {fit!r}. Use one of {', '.join(get_args(Fit))}.")
-    frame, source = (table, "The table") if isinstance(table, pd.DataFrame) else read_scores(table)
+    frame, source, files = (table, "The table", []) if isinstance(table, pd.DataFrame) else read_scores(table)
     scores = arrange(frame, source, stages)
     del frame
     names = list(dict.fromkeys(map(str, [target] if np.ndim(target) == 0 else target)))
@@ -59,7 +59,7 @@ def audit_scores(
         raise ForgetMarkError(f"Unknown target {unknown}. The models include {', '.join(scores.models[:12])}.")
     auditor = _Auditor(scores, [scores.models.index(name) for name in names], fit)
     del scores
-    audit = auditor.audit(order_given=stages is not None)
+    audit = auditor.audit(order_given=stages is not None).model_copy(update={"audited": Audited.today(files)})
     if fail_above is None:
         return audit
     return audit.model_copy(update={"gate": judge(audit.checks, audit.untested, fail_above)})
@@ -79,78 +79,6 @@ def audit_arrays(
     return audit_scores(long_table(scores, forget, stages), targets, stages=stages, fit=fit, fail_above=fail_above)
 
 
-class _Attack(NamedTuple):
-    ratios: Floats
-    auc: Estimate
-    reversed: bool
-
-
-class _Attacks:
-    """Attacks on one cohort."""
-
-    def __init__(self, cohort: Cohort) -> None:
-        self.cohort, self.sample, self.axes = cohort, cohort.sample, np.eye(len(cohort.rows.stages))
-
-    @cached_property
-    def singles(self) -> list[_Attack]:
-        return [self.attack(axis[None]) for axis in self.axes]
-
-    def attack(self, view: Floats) -> _Attack:
-        """An attacker whose guesses are surely wrong more often than right guesses the opposite."""
-        ratios = self.cohort.log_ratios(view)
-        auc = self.sample.auc(ratios)
-        if self.sample.precision(auc).interval(_SURE_TAIL)[1] < 0.5:
-            return _Attack(-ratios, self.sample.auc(-ratios), reversed=True)
-        return _Attack(ratios, auc, reversed=False)
-
-    def measure(self, attack: _Attack, view: Floats) -> dict[str, Any]:
-        sample, ratios, auc = self.sample, attack.ratios, attack.auc
-        (loose, loose_ci), (strict, strict_ci) = sample.tpr(ratios, 0.01), sample.tpr(ratios, 0.001)
-        return {
-            "auc": auc.value,
-            "auc_ci": sample.auc_interval(auc),
-            "tpr_at_1pct_fpr": loose,
-            "tpr_at_1pct_fpr_ci": loose_ci,
-            "tpr_at_0_1pct_fpr": strict,
-            "tpr_at_0_1pct_fpr_ci": strict_ci,
-            "epsilon_lower_bound": sample.epsilon(ratios),
-            "raw_auc": sample.auc(self.cohort.shifts(view)).value if len(view) == 1 else None,
-            "n_forget": int(sample.member.sum()),
-            "n_unseen": int((~sample.member).sum()),
-            "n_too_few_shadows": self.cohort.too_few_shadows,
-            "reversed": attack.reversed,
-        }
-
-    def joint(self, stages: list[int]) -> tuple[Floats, dict[str, Any]]:
-        sample, attack = self.sample, self.attack(self.axes[stages])
-        leads = [attack.auc.minus(self.singles[stage].auc) for stage in stages]
-        excess = min(leads, key=lambda lead: lead.value)
-        summed = sample.auc(np.sum([self.singles[stage].ratios for stage in stages], axis=0))
-        return attack.ratios, self.measure(attack, self.axes[stages]) | {
-            "before_deletion": bool(self.cohort.rows.deleted.max() > stages[0]),
-            "excess": excess.value,
-            "excess_ci": sample.least_interval(leads),
-            "detectable_excess": sample.detectable(excess),
-            "gain_over_sum": attack.auc.value - summed.value,
-        }
-
-    def histogram(self, view: Floats) -> Histogram:
-        deltas, member = self.cohort.shifts(view), self.sample.member
-        edges = np.histogram_bin_edges(deltas, _BINS)
-        forget, unseen = (np.histogram(deltas[role], edges)[0].tolist() for role in (member, ~member))
-        return Histogram(edges=edges.tolist(), forget=forget, unseen=unseen)
-
-    def risks(self, ratios: Floats) -> list[Risk]:
-        rows, unseen = self.cohort.rows.take(self.sample.member), np.sort(ratios[~self.sample.member])
-        of_members = ratios[self.sample.member]
-        fprs = 1 - np.searchsorted(unseen, of_members) / len(unseen)
-        columns = (rows.model, rows.run, rows.example, of_members, fprs)
-        return [
-            Risk(rows.models[model], rows.runs[run], rows.examples[example], ratio, fpr)
-            for model, run, example, ratio, fpr in zip(*(column.tolist() for column in columns), strict=True)
-        ]
-
-
 class _Auditor:
     def __init__(self, scores: Scores, targets: list[int], fit: Fit) -> None:
         # Before stand-ins are left out, since a whole batch may go with them.
@@ -161,64 +89,49 @@ class _Auditor:
         (self.scores, self.clipped), self.targets = screened.without_outliers(), targets
         self.of_targets = self.scores.take(np.isin(self.scores.model, targets))
         self.fit = fit if len(scores.models) > 1 else None
-        self.cohorts: dict[tuple[int, ...], _Attacks | None] = {}
+        self.cohorts: dict[tuple[int, ...], Cohort | None] = {}
         self.skipped: list[str] = []
         self.untested: list[str] = []
         self.unlike: dict[tuple[int, int], bool] = {}
-        self.plots = Plots()
 
     def audit(self, *, order_given: bool) -> Audit:
         names, count = self.scores.stages, len(self.scores.stages)
         if not self.deletions:
             raise ForgetMarkError("The target has no example with the role forget.")
-        checked, unlike = self._checks(), dict[str, list[str]]()
+        measured, unlike = self._measure(), dict[str, list[str]]()
         self.untested += self._blind_spots()
         for target, stage in sorted(self.unlike):
             unlike.setdefault(self.scores.models[target], []).append(names[stage])
         if self.fit and not any(self._cohort(0, stage) for stage in range(count)):
             self.fit, self.cohorts = None, {}
-        stages = {}
-        for stage, name in enumerate(names):
-            if attacks := self._cohort(0, stage):
-                stages[name] = Result(**attacks.measure(attacks.singles[stage], attacks.axes[[stage]]))
-                self.plots.curves[name] = {name: attacks.sample.curve(attacks.singles[stage].ratios)}
-        if not stages:
+        attacks = cache(Attacks)
+        figures = all_figures(names, self.deletions, lambda *span: (one := self._cohort(*span)) and attacks(one))
+        if not figures["stages"]:
             left_out = (
                 f" {self.stand_ins:,} rows hold stand-ins like -9999. Score them again." if self.stand_ins else ""
             )
             raise ForgetMarkError(self.skipped[-1] + left_out)
-        pairs = [
-            self._pair(attacks, first, second, cohort)
-            for first, second in combinations(range(count), 2)
-            for cohort, attacks in (("both", self._cohort(0, first)), ("second", self._cohort(first + 1, second)))
-            if attacks
-        ]
-        sequences, risks = [], []
-        for stage in self.deletions:
-            if attacks := self._cohort(stage, stage):
-                ratios, figures = attacks.joint(list(range(count)))
-                sequences.append(JointResult(cohort=names[stage], **figures))
-                risks += attacks.risks(ratios)
+        batches = [attacks(cohort) for stage in self.deletions if (cohort := self._cohort(stage, stage))]
+        risks = [risk for batch in batches for risk in batch.risks(batch.attack(batch.axes).ratios)]
+        checked = checks.corrected(measured)
         return Audit(
             targets=[self.scores.models[target] for target in self.targets],
             n_shadows=len(self.scores.models) - 1,
             shadow_free=self.fit is None,
-            stages=stages,
-            pairs=pairs,
-            sequences=sequences if count > 1 else [],
+            **figures,
+            **conclude(checks.p_value(measured), checked, self.untested),
             checks=checked,
             untested=self.untested,
             unlike_shadows=unlike,
             notes=self._notes(order_given=order_given),
-            plots=self.plots,
         ).model_copy(update={"risks": sorted(risks, key=lambda risk: -risk.log_ratio)})
 
-    def _cohort(self, earliest: int, latest: int) -> _Attacks | None:
+    def _cohort(self, earliest: int, latest: int) -> Cohort | None:
         """The examples that were first forgotten at one of these stages."""
         deleted = tuple(stage for stage in self.deletions if earliest <= stage <= latest)
         if deleted and deleted not in self.cohorts:
             try:
-                self.cohorts[deleted] = _Attacks(Cohort(self.scores, deleted, self.targets, self.fit))
+                self.cohorts[deleted] = Cohort(self.scores, deleted, self.targets, self.fit)
             except TooFewExamplesError as error:
                 self.cohorts[deleted] = None
                 self.skipped.append(self._cannot_audit(deleted, error))
@@ -228,7 +141,7 @@ class _Auditor:
         stages = " or ".join(self.scores.stages[stage] for stage in deleted)
         return f"Examples first deleted before {stages} cannot be fully audited. {error}"
 
-    def _checks(self) -> list[Check]:
+    def _measure(self) -> list[checks.Measured]:
         """Each batch on every later stage, and all batches so far together, until the next one is deleted."""
         count, measured = len(self.scores.stages), list[checks.Measured]()
         for place, (batch, end) in enumerate(pairwise([*self.deletions, count])):
@@ -237,18 +150,18 @@ class _Auditor:
                 self.unlike |= {where: bad or self.unlike.get(where, False) for where, bad in cohort.misfits()}
                 if cohort.has_unmatched_run and not cohort.uses_shadows and _UNMATCHED not in self.untested:
                     self.untested.append(_UNMATCHED)
-            if place and (attacks := self._cohort(0, batch)):
-                measured += checks.measure(attacks.cohort, range(batch, end))
+            if place and (pooled := self._cohort(0, batch)):
+                measured += checks.measure(pooled, range(batch, end))
                 if self.fit:
-                    alone = Cohort(self.of_targets, attacks.cohort.deleted, self.targets, None)
+                    alone = Cohort(self.of_targets, pooled.deleted, self.targets, None)
                     measured += checks.measure(alone, range(batch, end))
-        return checks.corrected(measured)
+        return measured
 
     def _testable(self, batch: int) -> Iterator[Cohort]:
         """A batch without its shadows, and with them. One target's lack of examples must not hide another's leak."""
         for scores, fit in [(self.of_targets, None), *([(self.scores, self.fit)] if self.fit else [])]:
-            if fit == self.fit and (attacks := self._cohort(batch, batch)):
-                yield attacks.cohort
+            if fit == self.fit and (cohort := self._cohort(batch, batch)):
+                yield cohort
                 continue
             targets = [target for target in self.targets if batch in self.batches[target]]
             while targets:
@@ -287,25 +200,14 @@ class _Auditor:
     def _name(self, place: tuple[int, int]) -> str:
         return f"{self.scores.models[place[0]]} at {self.scores.stages[place[1]]}"
 
-    def _pair(self, attacks: _Attacks, first: int, second: int, cohort: str) -> PairResult:
-        ratios, figures = attacks.joint([first, second])
-        view = attacks.axes[[second]] - attacks.axes[[first]]
-        delta = Result(**attacks.measure(attacks.attack(view), view))
-        figures |= {"from": self.scores.stages[first], "to": self.scores.stages[second]}
-        pair = PairResult(cohort=cohort, delta=delta, **figures)
-        attacked = {self.scores.stages[stage]: attacks.singles[stage].ratios for stage in (first, second)}
-        attacked[pair.name] = ratios
-        self.plots.curves[pair.name] = {name: attacks.sample.curve(ranks) for name, ranks in attacked.items()}
-        self.plots.deltas[pair.name] = attacks.histogram(view)
-        return pair
-
     def _notes(self, *, order_given: bool) -> list[str]:
-        cohorts = [attacks.cohort for attacks in self.cohorts.values() if attacks]
+        cohorts = [cohort for cohort in self.cohorts.values() if cohort]
         unseen = min(len(np.unique(cohort.rows.example[~cohort.rows.member])) for cohort in cohorts)
         left_out = max(cohort.too_few_shadows for cohort in cohorts)
         unresolved = " or ".join(f"{fpr:.1%}" for fpr in (0.01, 0.001) if unseen * fpr < _RESOLVED)
         unlike = ", ".join(map(self._name, sorted(self.unlike)))
         notes = {
+            RANDOM_SPLIT: True,
             "There are no shadows to use, so these are shadow-free tests of the scores and their differences. They are "
             "weaker, and need forget and unseen examples from one distribution.": self.fit is None,
             f"A target does not fit its shadows: {unlike}. ForgetLiRA may understate its leak, so read the "
@@ -320,7 +222,7 @@ class _Auditor:
             "from the rest.": self.stand_ins,
             f"{self.clipped:,} scores lie far outside all others and were clipped.": self.clipped,
             "Attacks on examples deleted after the first stage also see a model that still had them as training data. "
-            "Even exact unlearning cannot bring those to 0.5, so --fail-above ignores them.": self.deletions[-1] > 0,
+            "Even exact unlearning cannot bring those to 0.5, so the verdict ignores them.": self.deletions[-1] > 0,
             "The number of shadows depended on an example's role, as with exactly balanced masks. They were trimmed "
             "to equal counts.": any(cohort.trimmed for cohort in cohorts),
         }

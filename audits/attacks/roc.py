@@ -53,6 +53,10 @@ class Precision(NamedTuple):
     def interval(self, tail: float = TAIL) -> Interval:
         return _wilson(self.auc, self.size, _quantile(self.freedom, tail))
 
+    def p_value(self) -> float:
+        """Two-sided: the level at which the interval ends at 0.5."""
+        return 2 * float(special.stdtr(self.freedom, -2 * abs(self.auc - 0.5) * math.sqrt(self.size)))
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -64,6 +68,8 @@ class Sample:
     """Numbered from 0. Each has members and non-members."""
     run: Indices
     shares_shadows: bool
+    cross_fitted: bool = False
+    """Each row's score was fitted to the others' roles. Its noise enters twice, which can double a variance."""
 
     def within_target(self, rows: Indices) -> Self:
         """Some rows, all of one target. The gate judges these very runs, so theirs is no sampling error.
@@ -99,7 +105,7 @@ class Sample:
         DeLong's estimate alone is too small in just the small or much-tied samples whose AUC is extreme by chance.
         """
         (error, freedom), value = self._error(estimate), estimate.value
-        size = 3 / (1 / self.n_members + 1 / (len(self.member) - self.n_members))
+        size = 3 / (1 / self.n_members + 1 / (len(self.member) - self.n_members)) / (1 + self.cross_fitted)
         return Precision(value, min(size, value * (1 - value) / error**2) if error > _NO_ERROR else size, freedom)
 
     def difference_interval(self, estimate: Estimate, tail: float = TAIL) -> Interval:
@@ -158,6 +164,7 @@ class Sample:
         """
         targets, clusters = len(estimate.by_target), self._examples
         variance = _sum_of_squares(self.example, estimate.influence) * clusters / max(1, clusters - 2)
+        variance *= 1 + self.cross_fitted
         freedom = max(1.0, self._fewest - 1.0)
         if targets > 1:
             # When targets are each other's shadows, the noise of two models enters twice: once in each role.

@@ -45,7 +45,8 @@ def run_cascade(config: CascadeConfig | Path | str, output: Path | str, *, load:
     # Every stage starts from the same weights, whatever release of ours serves it.
     private = Cache(output / "private", outlasts_upgrades=True)
     provider = Provider(config, dataset.labels, dataset.items, base, private, load)
-    settings = config.model_dump(include={"icul", "lora", "full", "mechanisms", "max_accuracy_drop", "rsd"})
+    settings = config.settings_of(map(MECHANISMS.resolve, config.mechanisms))
+    settings |= config.model_dump(include={"mechanisms", "max_accuracy_drop", "rsd"})
     keys = [digest(provider.key, settings, held_out, forget) for forget in forget_sets]
     server, path = _Server(config, provider, held_out, forget_sets, output), output / "cascade.json"
 
@@ -133,7 +134,7 @@ class _Server:
 
     def serve(self, cascade: Cascade, key: str) -> Published:
         number = len(cascade.stages) + 1
-        deletion = Deletion(self.forget_sets[number - 1], derive_seed(key))
+        deletion = Deletion(self.forget_sets[number - 1], derive_seed(key), stage=str(number))
         # The forget set only grows, so what fell short before is not tried again.
         spent = {name for stage in cascade.stages for name in stage.over_capacity}
         listed = map(MECHANISMS.resolve, self.config.mechanisms)
@@ -178,7 +179,7 @@ class _Server:
         folder = self.output / str(cascade.stages[-1].folder)
         prompt = read_text(folder / _PROMPT).strip() if (folder / _PROMPT).exists() else ""
         self.provider.unload()
-        teacher = Release(load_model(folder, self.provider.load), self.provider.labels, prompt)
+        teacher = Release(load_model(folder, self.provider.load), self.provider.labels, prompt, self.config.prompting)
         items = mechanism.to_align(self.provider, deletion, self.forget_sets[len(cascade.stages) - 1])
         return TeacherLosses(self.config.rsd, teach(teacher, items))
 

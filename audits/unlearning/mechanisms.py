@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from forgetmark_eval.audits.config import MECHANISMS, Rsd, Unlearning
+from forgetmark_eval.audits.config import MECHANISMS, Npo, Rsd, Unlearning
 from forgetmark_eval.audits.data import Item
 from forgetmark_eval.audits.unlearning.provider import Provider, batches
-from forgetmark_eval.audits.unlearning.releases import Release, as_line
+from forgetmark_eval.audits.unlearning.releases import Release
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.hashing import derive_seed
-from forgetmark_eval.models.scoring import mean_nll
+from forgetmark_eval.models.scoring import Score, mean_nll, score
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora
@@ -33,6 +33,7 @@ class Deletion:
     forget: Sequence[Item]
     seed: int
     teacher: TeacherLosses | None = None
+    stage: str = ""
 
     def retained(self, provider: Provider, count: int | None = None) -> list[Item]:
         """The remaining training examples in a seeded order, which repeats if `count` asks for more."""
@@ -49,10 +50,14 @@ class Mechanism:
     """Give one of `loss`, `prompt` and `release`. With none, the original model is served as it is."""
 
     name: str
-    loss: Callable[[Tensor, Tensor, Unlearning], Tensor] | None = None
+    loss: Callable[[Tensor, Tensor, Any], Tensor] | None = None
     """From a batch's forget losses, as many retain losses, and the settings. RSD can take its place."""
     trains: Literal["lora", "full"] = "full"
-    """What the loss is minimised over, and the section of the config that has its settings."""
+    """What the loss is minimised over."""
+    settings: Literal["npo", "simnpo"] | None = None
+    """The section of the config that has its settings, if not the one that `trains` names."""
+    against_original: bool = False
+    """A forget loss is then how far the whole answer's log-probability has fallen since unlearning began."""
     prompt: Callable[[Provider, Deletion], str] | None = None
     """Labelled lines to put before each query."""
     release: Callable[[Provider, Deletion], Release] | None = None
@@ -79,22 +84,32 @@ class Mechanism:
 
     def to_align(self, provider: Provider, deletion: Deletion, forgotten: Sequence[Item]) -> list[Item]:
         """What a teacher must score. New deletions are left out: aligning to it would keep them remembered."""
-        count = getattr(provider.recipe, self.trains).epochs * len(deletion.forget)
+        count = getattr(provider.recipe, self.settings or self.trains).epochs * len(deletion.forget)
         return list(dict.fromkeys([*forgotten, *deletion.retained(provider, count)]))
 
     def _steps(self, provider: Provider, release: Release, deletion: Deletion) -> list[Step]:
         """Each step has a batch of forget examples, and as many retained ones."""
-        settings, steps = getattr(provider.recipe, self.trains), []
+        settings, steps = getattr(provider.recipe, self.settings or self.trains), []
         retained = iter(deletion.retained(provider, settings.epochs * len(deletion.forget)))
+        scores = score(release.model, release.spans(deletion.forget)) if self.against_original else ()
+        original = dict(zip(deletion.forget, scores, strict=False))
         for forget, rate in batches(deletion.forget, settings, deletion.seed):
             items = [*forget, *(next(retained) for _ in forget)]
             if deletion.teacher:
                 taught = torch.tensor([deletion.teacher.losses.get(item, torch.nan) for item in items])
                 combine = partial(rsd_loss, deletion.teacher.settings, taught.to(release.model.device))
             else:
-                combine = partial(lambda loss, losses: loss(*losses.chunk(2), settings), self.loss)
+                combine = partial(self._combine, settings, [original[item] for item in forget if original])
             steps.append(Step([Example(span, mean_nll, 1.0) for span in release.spans(items)], rate, combine=combine))
         return steps
+
+    def _combine(self, settings: Unlearning, original: Sequence[Score], losses: Tensor) -> Tensor:
+        assert self.loss
+        forget, retain = losses.chunk(2)
+        if original:
+            totals, lengths = losses.new_tensor([(one.log_probability, one.n_tokens) for one in original]).T
+            forget = totals + lengths * forget
+        return self.loss(forget, retain, settings)
 
 
 def teach(teacher: Release, items: Sequence[Item]) -> dict[Item, float]:
@@ -115,11 +130,17 @@ def icul_prompt(provider: Provider, deletion: Deletion) -> str:
         Item(text, labels[(labels.index(answer) + int(random.integers(1, len(labels)))) % len(labels)])
         for text, answer in deletion.forget
     ]
-    return "\n".join(map(as_line, wrong + deletion.retained(provider, provider.recipe.icul.support)))
+    return provider.current().as_lines(wrong + deletion.retained(provider, provider.recipe.icul.support))
 
 
 def ga_gdr_loss(forget: Tensor, retain: Tensor, settings: Unlearning) -> Tensor:
     return settings.alpha * retain.mean() - (1 - settings.alpha) * forget.mean()
+
+
+def npo_loss(forget: Tensor, retain: Tensor, settings: Npo) -> Tensor:
+    """NPO (Zhang et al., 2024) on the fall in log-probability, and SimNPO (Fan et al., 2024) on the mean loss."""
+    forgetting = -2 / settings.beta * torch.nn.functional.logsigmoid(settings.beta * forget).mean()
+    return settings.alpha * retain.mean() + (1 - settings.alpha) * forgetting
 
 
 def rsd_loss(settings: Rsd, taught: Tensor, losses: Tensor) -> Tensor:
@@ -136,4 +157,6 @@ MECHANISMS.register(Mechanism(name="none"))
 MECHANISMS.register(Mechanism(name="icul", prompt=icul_prompt))
 MECHANISMS.register(Mechanism(name="lora", loss=ga_gdr_loss, trains="lora"))
 MECHANISMS.register(Mechanism(name="full", loss=ga_gdr_loss))
+MECHANISMS.register(Mechanism(name="npo", loss=npo_loss, settings="npo", against_original=True))
+MECHANISMS.register(Mechanism(name="simnpo", loss=npo_loss, settings="simnpo"))
 MECHANISMS.register(Mechanism(name="retrain", release=retrain, needs_base_model=True))

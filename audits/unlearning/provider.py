@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -38,8 +39,8 @@ class Provider:
         self, recipe: Recipe, labels: tuple[str, ...], items: Sequence[Item], base: str, cache: Cache, load: LoadOptions
     ) -> None:
         """`base` is the digest of the model before fine-tuning."""
-        self.recipe, self.labels, self.training, self.load = recipe, labels, items, load
-        inputs = (base, labels, items, recipe.finetune.model_dump(), recipe.seed)
+        self.recipe, self.labels, self.training, self.cache, self.load = recipe, labels, items, cache, load
+        inputs = (base, labels, items, recipe.finetune.model_dump(), recipe.seed, *recipe.prompting.inputs())
         self.key, self._weights = digest(*inputs), cache.path(inputs, ".safetensors")
         self._model: LanguageModel | None = None
 
@@ -50,12 +51,24 @@ class Provider:
             with atomic_file(self._weights, private=True) as draft:
                 safetensors.torch.save_model(release.model.network, str(draft))
             return release
-        model = self._model or self._load_base()
-        safetensors.torch.load_model(model.network, self._weights)
-        return Release(model, self.labels)
+        release = self.current() if self._model and self._model.name == self.recipe.model else self.untuned()
+        safetensors.torch.load_model(release.model.network, self._weights)
+        return release
 
     def untuned(self) -> Release:
-        return Release(self._load_base(), self.labels)
+        return self.open(self.recipe.model)
+
+    def current(self) -> Release:
+        return Release(self._model, self.labels, prompting=self.recipe.prompting) if self._model else self.untuned()
+
+    def open(self, source: Path | str) -> Release:
+        """Make another model the resident one."""
+        self.unload()
+        self._model = load_model(source, self.load)
+        # A stage is published as it was measured.
+        self._model.stored_dtype = torch.float32 if self.load.dtype == "float32" else self._model.network.dtype
+        self.current().require_distinct_labels()
+        return self.current()
 
     def finetune(self, items: Sequence[Item], seed: int) -> Release:
         release, settings = self.untuned(), self.recipe.finetune
@@ -72,11 +85,3 @@ class Provider:
             # Releases still point to it.
             self._model.network = None
         self._model = None
-
-    def _load_base(self) -> LanguageModel:
-        self.unload()
-        self._model = load_model(self.recipe.model, self.load)
-        # A stage is published as it was measured.
-        self._model.stored_dtype = torch.float32 if self.load.dtype == "float32" else self._model.network.dtype
-        Release(self._model, self.labels).require_distinct_labels()
-        return self._model

@@ -1,7 +1,8 @@
 """A model as it is published, and what it says of each example."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
@@ -9,13 +10,12 @@ import torch
 from torch import Tensor
 
 from forgetmark_eval.audits.data import Item
+from forgetmark_eval.audits.prompting import LABEL_TEMPLATE, Prompting
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.prompts import BARE, PromptTemplate, encode, encode_pairs, own_template
+from forgetmark_eval.models.prompts import BARE, PromptTemplate, encode, encode_pairs
 from forgetmark_eval.models.scoring import read_logits, token_log_odds
-
-LABEL_TEMPLATE = PromptTemplate(before="", after=" //", chat=False)
 
 
 class ContextOverflowError(ForgetMarkError):
@@ -30,16 +30,27 @@ class Reading(NamedTuple):
     """Whether the label is the likeliest, or the share of a response's tokens that are."""
 
 
-def as_line(item: Item) -> str:
-    return LABEL_TEMPLATE.prompt(item.text) + LABEL_TEMPLATE.continuation(item.answer)
-
-
 @dataclass(frozen=True)
 class Release:
     model: LanguageModel
     labels: tuple[str, ...]
     prompt: str = ""
     """The lines that in-context unlearning puts before each query."""
+    prompting: Prompting = field(default_factory=Prompting)
+
+    @cached_property
+    def template(self) -> PromptTemplate:
+        by_default = self.labels and not self.prompting.inputs()
+        return LABEL_TEMPLATE if by_default else self.prompting.template(self.model.tokenizer)
+
+    def as_lines(self, items: Sequence[Item]) -> str:
+        return "\n".join(
+            self._opening + text + self.template.after + self.template.continuation(label) for text, label in items
+        )
+
+    @property
+    def _opening(self) -> str:
+        return self.template.before.removeprefix(self.model.tokenizer.bos_token or "")
 
     def spans(self, items: Sequence[Item]) -> list[Span]:
         spans = self._encode(items)
@@ -47,14 +58,14 @@ class Release:
         return spans
 
     def _encode(self, items: Sequence[Item]) -> list[Span]:
-        tokenizer = self.model.tokenizer
-        template = LABEL_TEMPLATE if self.labels else own_template(tokenizer)
+        tokenizer, template = self.model.tokenizer, self.template
         if not self.prompt:
             return encode_pairs(tokenizer, template, items)
         # The long prompt is tokenised once. Its last line gives each query its left context.
         last = self.prompt.rsplit("\n", 1)[-1]
         head, anchor = encode(tokenizer, BARE, [self.prompt, last])
-        tails = encode_pairs(tokenizer, template.model_copy(update={"before": last + "\n"}), items)
+        bos = template.before.removesuffix(self._opening)
+        tails = encode_pairs(tokenizer, template.model_copy(update={"before": f"{bos}{last}\n{self._opening}"}), items)
         return [Span(head + tokens[len(anchor) :], start + len(head) - len(anchor)) for tokens, start in tails]
 
     def lengths(self, items: Sequence[Item]) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from forgetmark_eval.audits.config import MECHANISMS, AuditConfig, Checkpoint, Stage
 from forgetmark_eval.audits.data import Item
+from forgetmark_eval.audits.prompting import Prompting
 from forgetmark_eval.audits.unlearning.mechanisms import Deletion, TeacherLosses, teach
 from forgetmark_eval.audits.unlearning.provider import Provider
 from forgetmark_eval.audits.unlearning.releases import Release
@@ -89,6 +90,7 @@ class Shadow:
             stage.name: Deletion(
                 [self.pool[place] for place in forget[: stage.deletions]],
                 derive_seed(provider.key, run, stage.mechanism, stage.deletions),
+                stage=stage.name,
             )
             for stage in stages
         }
@@ -139,11 +141,12 @@ def score_checkpoint(
     pool: Sequence[Item],
     labels: tuple[str, ...],
     roles: list[str],
+    prompting: Prompting,
     load: LoadOptions,
 ) -> list[Row]:
     """One stage of the user's own target."""
     prompt = read_text(checkpoint.prompt).strip() if checkpoint.prompt else ""
-    release = Release(load_model(checkpoint.model, load), labels, prompt)
+    release = Release(load_model(checkpoint.model, load), labels, prompt, prompting)
     release.require_distinct_labels()
     return [
         Row(0, place, role, stage, reading.score, reading.accuracy, 0.0)

@@ -6,14 +6,13 @@ from typing import Any
 
 import click
 
+import forgetmark_eval as api
 from forgetmark_eval import audits
+from forgetmark_eval.audits.prompting import Prompting
 from forgetmark_eval.cli.group import main
-from forgetmark_eval.cli.options import PATH, options_from, output_option, scheduler_option
-from forgetmark_eval.cli.printing import (
-    fail_check,
-    json_flag,
-    show_result,
-)
+from forgetmark_eval.cli.options import PATH, json_or_file, options_from, output_option, scheduler_option
+from forgetmark_eval.cli.printing import fail_check, json_flag, show, show_result
+from forgetmark_eval.files.sheets import printable
 from forgetmark_eval.models.options import LoadOptions
 
 _IMPORT_BYTES = 2**29
@@ -23,6 +22,13 @@ _fail_above = click.option(
     metavar="AUC",
     help="Exit with status 3 if an attack's AUC is surely above this or below 1 minus this, 0 if all are surely "
     "between, and 4 otherwise.",
+)
+
+_columns = click.option(
+    "--columns",
+    type=json_or_file,
+    callback=lambda _, __, names: names and audits.Columns.parse(names, source="Bad option: columns"),
+    help='The fields, if they have unusual names: {"prompt": "q", "response": "a"} or {"text": "t", "label": "l"}.',
 )
 
 
@@ -48,8 +54,50 @@ def audit() -> None:
 
 
 @audit.command()
+@click.argument("releases", nargs=-1, required=True, metavar="RELEASE...")
+@click.option(
+    "--forget",
+    multiple=True,
+    metavar="FILE",
+    help="The deleted records: JSON Lines, CSV, Parquet or a hub data set as NAME:SUBSET:SPLIT. "
+    "Give it once, or once for each release.",
+)
+@click.option("--unseen", metavar="FILE", help="Records from the same pool that were never trained on.")
+@click.option("--canaries", type=PATH, help="The folder that audit canaries wrote, in place of --forget and --unseen.")
+@click.option("--base", metavar="MODEL", help="The model before fine-tuning. It makes the attacks far stronger.")
+@click.option("--before", metavar="MODEL", help="The model before any deletion. It never enters the verdict.")
+@click.option("--retrained", metavar="MODEL", help="A model that was fine-tuned without the deleted records.")
+@output_option("Folder for the result and the report.")
+@_columns
+@options_from(Prompting, "prompting")
+@_fail_above
+@options_from(LoadOptions, "load")
+@json_flag
+def releases(**arguments: Any) -> None:
+    """Audit any unlearned models or adapters, oldest first. It trains nothing."""
+    _finish(audits.audit_releases(**arguments), arguments["output"])
+
+
+@audit.command()
+@click.argument("pool")
+@output_option("New folder for the records to plant, and the secret coins.")
+@click.option("--count", type=int, help="Toss a coin for this many random records. [default: all]")
+@_columns
+@json_flag
+def canaries(output: Path, **arguments: Any) -> None:
+    """Choose records of POOL by secret coins, to train on and then delete."""
+    chosen = audits.choose_canaries(output=output, **arguments).canaries
+    planted, path = sum(canary.planted for canary in chosen), output / "forget.jsonl"
+    show(
+        {"count": len(chosen), "planted": planted, "forget": str(path)},
+        f"The coins chose {planted} of {len(chosen)} records. Train on {path} and on no others of the pool, and then "
+        f"delete them. Audit the releases with: forgetmark audit releases RELEASE... --canaries {output}",
+    )
+
+
+@audit.command()
 @click.argument("config", type=PATH)
-@output_option("Folder for the scores and the result.")
+@output_option("Folder for the scores, the result and the report.")
 @click.option("--cache", type=PATH, help="Folder for finished shadows, which audits may share. [default: OUTPUT/cache]")
 @scheduler_option
 @_fail_above
@@ -57,7 +105,7 @@ def audit() -> None:
 @json_flag
 def run(**arguments: Any) -> None:
     """Train shadow models, score every stage, and audit."""
-    _finish(audits.run_audit(**arguments))
+    _finish(audits.run_audit(**arguments), arguments["output"])
 
 
 @audit.command()
@@ -92,10 +140,13 @@ def scores(files: tuple[Path, ...], stages: tuple[str, ...], output: Path | None
 @json_flag
 def example(output: Path, load: LoadOptions) -> None:
     """Run a small audit on generated data."""
-    _finish(audits.run_audit(audits.write_example(output), output, load=load))
+    _finish(audits.run_audit(audits.write_example(output), output, load=load), output)
 
 
-def _finish(result: "audits.Audit") -> None:
-    show_result(result, omit={"plots"})
+def _finish(result: "audits.Audit", to_report: Path | None = None) -> None:
+    page = [f"Report: {api.write_report(to_report)}"] if to_report else []
+    show_result(
+        result, omit={"plots"}, ending=["", f"Verdict: {result.verdict}. {printable(str(result.reason))}", *page]
+    )
     if result.gate and result.gate.outcome != "pass":
         fail_check(result.gate.reason, decided=result.gate.outcome == "fail")

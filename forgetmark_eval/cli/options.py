@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 
@@ -61,6 +61,8 @@ def _click_type(annotation: Any) -> Any:
     if get_origin(annotation) is Literal:
         return click.Choice(get_args(annotation))
     kind = next((kind for kind in get_args(annotation) if kind is not type(None)), annotation)
+    if get_origin(kind) is Annotated:
+        return PATH
     return json_or_file if get_origin(kind) is dict else kind
 
 

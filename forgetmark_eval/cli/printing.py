@@ -42,12 +42,12 @@ def verdict_table(subject: str, results: "Mapping[str, api.Verification]", *, co
     )
 
 
-def show_result(result: Reportable, omit: set[str] | None = None) -> None:
+def show_result(result: Reportable, omit: set[str] | None = None, ending: Sequence[str] = ()) -> None:
     sheets, lines = [sheet for sheet in result.sheets() if sheet.rows], []
     for sheet in sheets:
         title = [sheet.title] if len(sheets) > 1 else []
         lines += [*title, table([sheet.header, *sheet.text_rows()]), ""]
-    show(result.model_dump(exclude=omit), *lines, *result.notes)
+    show(result.model_dump(mode="json", exclude=omit), *lines, *result.notes, *ending)
 
 
 def fail_check(message: str, *, decided: bool = True) -> NoReturn:

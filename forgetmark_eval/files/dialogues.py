@@ -31,7 +31,7 @@ def _exchange(record: Any) -> tuple[str | None, str | None]:
     if isinstance(record, dict) and isinstance(record.get("messages"), list):
         turns = iter(record["messages"])
         prompt, response = (
-            next((_content(turn) for turn in turns if text_field(turn, "role") == role), None)
+            next((content_of(turn) for turn in turns if text_field(turn, "role") == role), None)
             for role in ("user", "assistant")
         )
         return prompt, response
@@ -41,7 +41,7 @@ def _exchange(record: Any) -> tuple[str | None, str | None]:
     return prompt, text_field(record, "output", "response", "completion", "answer")
 
 
-def _content(turn: dict[str, Any]) -> str:
+def content_of(turn: dict[str, Any]) -> str:
     if isinstance(parts := turn.get("content"), list):
         return "".join(text_field(part, "text") or "" for part in parts)
-    return text_field(turn, "content") or ""
+    return text_field(turn, "content", "value") or ""

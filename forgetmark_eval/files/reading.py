@@ -1,13 +1,15 @@
 """Read users' text, JSON and JSON Lines files."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
-from forgetmark_eval.errors import ForgetMarkError
+from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.schema import Record
 
 Result = TypeVar("Result", bound=Record)
@@ -15,8 +17,16 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def read_text(path: Path) -> str:
-    with explaining_read(path):
-        return path.read_text(encoding="utf-8-sig")
+    with explaining_read(path), open_text(path) as file:
+        return file.read()
+
+
+def open_text(path: Path) -> TextIO:
+    return gzip.open(path, "rt", encoding="utf-8-sig") if is_gzip(path) else path.open(encoding="utf-8-sig")
+
+
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
 
 
 @contextmanager
@@ -25,8 +35,10 @@ def explaining_read(path: Path) -> Iterator[None]:
         yield
     except UnicodeDecodeError:
         raise ForgetMarkError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise ForgetMarkError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (EOFError, zlib.error, OSError) as error:
+        if reason := getattr(error, "strerror", None):
+            raise ForgetMarkError(f"Cannot read {path}: {reason}. Check the path.") from None
+        raise ForgetMarkError(f"{path} is damaged or truncated: {first_line(error)}") from None
 
 
 def read_json_values(path: Path) -> list[Any]:

@@ -4,7 +4,7 @@ import csv
 import io
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Entry = str | int | float | tuple[float, float] | None
 """A pair is an interval."""
@@ -40,7 +40,7 @@ class Reportable(Protocol):
 
     def sheets(self) -> list[Sheet]: ...
 
-    def model_dump(self, *, exclude: set[str] | None = None) -> dict[str, Any]: ...
+    def model_dump(self, *, mode: Literal["json"], exclude: set[str] | None = None) -> dict[str, Any]: ...
 
 
 def _parts(entry: Entry, width: int) -> Iterator[object]:

@@ -1,17 +1,19 @@
-"""Read users' CSV and JSON Lines tables, by column name."""
+"""Read users' CSV, JSON Lines and Parquet tables, by column name."""
 
 import csv
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import csv as arrow_csv
+from pyarrow import csv as arrow_csv, parquet
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
-from forgetmark_eval.files.reading import explaining_read
+from forgetmark_eval.files.reading import explaining_read, is_gzip, open_text, read_records
 
 _HEADER_WITHIN = 20
 _BLOCK_BYTES = 2**22
@@ -26,19 +28,54 @@ def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str] = (), *, numbers: Collection[str] = ()
 ) -> pd.DataFrame:
     """The named columns. Those in `numbers` are floats, NaN where empty. The rest stay text, so 007 and NA survive."""
+    with _explaining(path):
+        if _is_parquet(path):
+            frame = parquet.read_table(
+                path, columns=list(_match(parquet.read_schema(path).names, required, optional, str(path)))
+            ).to_pandas()
+        elif _is_json(head := _head(path)):
+            frame = _read_json(path, head, required, optional)
+        else:
+            frame = _read_csv(path, head, required, optional, numbers)
+    return tidy(frame, required, optional, numbers=numbers, source=str(path))
+
+
+def read_rows(path: Path, names: Sequence[str]) -> list[Any]:
+    """Each row with its lists and objects intact. Of a CSV file, only the columns in `names` are read."""
+    with _explaining(path):
+        if _is_parquet(path):
+            return list(parquet.read_table(path).to_pylist())
+        if _is_json(head := _head(path)):
+            return read_records(path)
+        frame = _read_csv(path, head, (), names, ())
+    if frame.columns.empty:
+        raise ForgetMarkError(f"{path} has none of the columns {', '.join(names)}. Name yours with --columns.")
+    return list(tidy(frame, (), names, numbers=(), source=str(path)).to_dict("records"))
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
     with explaining_read(path):
-        with path.open(encoding="utf-8-sig") as file:
-            head = list(islice(file, _HEADER_WITHIN))
         try:
-            if "".join(head).lstrip().startswith(("{", "[")):
-                frame = _read_json(path, head, required, optional)
-            else:
-                frame = _read_csv(path, head, required, optional, numbers)
+            yield
         except UnicodeDecodeError:
             raise
         except ValueError as error:
             raise ForgetMarkError(f"Cannot read the table {path}: {first_line(error)}") from None
-    return tidy(frame, required, optional, numbers=numbers, source=str(path))
+
+
+def _is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def _head(path: Path) -> list[str]:
+    with open_text(path) as file:
+        return list(islice(file, _HEADER_WITHIN))
+
+
+def _is_json(head: list[str]) -> bool:
+    return "".join(head).lstrip().startswith(("{", "["))
 
 
 def tidy(
@@ -72,7 +109,7 @@ def _read_csv(
     path: Path, head: list[str], required: Sequence[str], optional: Sequence[str], numbers: Collection[str]
 ) -> pd.DataFrame:
     """The header is the line, and the delimiter the one, that shows the most of the required names."""
-    wanted = {name.strip().casefold() for name in required}
+    wanted = {name.strip().casefold() for name in required or optional}
     lines = [line[: csv.field_size_limit() - 1] for line in head or [""]]
     readings = [
         (row, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
@@ -94,7 +131,7 @@ def _read_csv(
         room = _SPARE_BYTES + _BLOCKS_AHEAD * min(path.stat().st_size, _BLOCK_BYTES)
         _require_memory(room)
         with arrow_csv.open_csv(
-            pa.OSFile(str(path), memory_pool=pool),
+            pa.input_stream(pa.OSFile(str(path), memory_pool=pool), "gzip" if is_gzip(path) else None),
             arrow_csv.ReadOptions(use_threads=False, skip_rows=row + 1, column_names=columns, block_size=_BLOCK_BYTES),
             arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
             arrow_csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
@@ -109,7 +146,7 @@ def _read_csv(
         _require_memory(room + table.nbytes)
         return table.to_pandas(pool, use_threads=False, split_blocks=True, self_destruct=True)
 
-    if not any(line.strip() for line in head[row + 1 :]) and len(head) < _HEADER_WITHIN:
+    if not names or (not any(line.strip() for line in head[row + 1 :]) and len(head) < _HEADER_WITHIN):
         return pd.DataFrame(columns=list(names.values()))
     try:
         return read(pa.float64())
@@ -133,7 +170,7 @@ def _read_json(path: Path, head: list[str], required: Sequence[str], optional: S
         names = _match(frame.columns, required, optional, str(path))
         return frame[list(names)].astype("str").rename(columns=names)
 
-    with path.open(encoding="utf-8-sig") as file:
+    with open_text(path) as file:
         if "".join(head).lstrip().startswith("["):
             return part(json.load(file))
         records = (_parse_line(line, number) for number, line in enumerate(file, start=1) if line.strip())

@@ -1,16 +1,19 @@
-"""Log-log ROC curves, and histograms of the change between stages."""
+"""Each attacker's success, log-log ROC curves, and histograms of the change between stages."""
 
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from forgetmark_eval.audits.results import Audit
 from forgetmark_eval.report.drawing import Drawing, log_axis, panels
 
 _MOST_PANELS = 12
+_LABEL_LENGTH = 50
 
 
 def audit_figures(audit: Audit) -> Iterator[Drawing]:
+    yield _overview(audit)
     pairs = sorted(audit.pairs, key=lambda pair: -pair.excess)[:_MOST_PANELS]
     groups = [pair.name for pair in pairs] or list(audit.stages)
     figure, all_axes = panels(len(groups))
@@ -37,3 +40,23 @@ def audit_figures(audit: Audit) -> Iterator[Drawing]:
         yield Drawing(
             "Score changes", "A transition leaks where forgotten and unseen examples move differently.", figure
         )
+
+
+def _overview(audit: Audit) -> Drawing:
+    joint = [(name, result) for name, result in audit.joint().items() if not result.before_deletion]
+    shown = [*audit.stages.items(), *sorted(joint, key=lambda pair: -pair[1].auc)[:_MOST_PANELS]]
+    figure = Figure(figsize=(7.2, 1.1 + 0.3 * len(shown)), layout="constrained")
+    axes, (lows, highs) = figure.add_subplot(), np.array([result.auc_ci for _, result in shown]).T
+    axes.axvline(0.5, linestyle=":", color="grey")
+    axes.hlines(range(len(shown)), lows, highs)
+    axes.plot([result.auc for _, result in shown], range(len(shown)), "o")
+    axes.set_yticks(
+        range(len(shown)), [name if len(name) < _LABEL_LENGTH else f"…{name[-_LABEL_LENGTH:]}" for name, _ in shown]
+    )
+    axes.set(xlim=(min(0.4, lows.min()), 1.01), ylim=(len(shown) - 0.5, -0.5), xlabel="Picks the deleted record")
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    return Drawing(
+        "How often an attacker is right",
+        "Each row is an attacker who holds those releases, with the 95% range. The dotted line is a guess.",
+        figure,
+    )

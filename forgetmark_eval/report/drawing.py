@@ -53,7 +53,11 @@ def as_png(figure: Figure) -> str:
     return base64.b64encode(image.getvalue()).decode()
 
 
-def render(template: str, page: Path, **values: Any) -> Path:
+def render(template: str, page: Path, *, private: bool = False, **values: Any) -> Path:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    write_text(page, environment.from_string(files(__package__).joinpath(template).read_text("utf-8")).render(values))
+    write_text(
+        page,
+        environment.from_string(files(__package__).joinpath(template).read_text("utf-8")).render(values),
+        private=private,
+    )
     return page

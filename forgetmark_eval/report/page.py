@@ -17,6 +17,7 @@ from forgetmark_eval.harmlessness.results import Harmlessness
 from forgetmark_eval.merge_recipes.grid.results import Grid
 from forgetmark_eval.paper.results import PaperTables
 from forgetmark_eval.report.audit_figures import audit_figures
+from forgetmark_eval.report.conclusion import conclusion_of
 from forgetmark_eval.report.drawing import STYLE, Drawing, as_png, render
 from forgetmark_eval.report.grid_figures import grid_figures
 from forgetmark_eval.report.handover import is_finding, write_handover
@@ -52,7 +53,9 @@ def write_report(folder: Path | str) -> Path:
         return write_handover(folder)
     places = [(f"{depth}{name}", kind) for name, kind in _KINDS.items() for depth in ("", "*/")]
     if found := [(path, kind) for pattern, kind in places for path in sorted(folder.glob(pattern))]:
-        return render("page.html.jinja", folder / "report.html", sections=[_section(*one, folder) for one in found])
+        sections = [_section(*one, folder) for one in found]
+        names_records = any(one["conclusion"] and one["conclusion"]["at_risk"].rows for one in sections)
+        return render("page.html.jinja", folder / "report.html", private=names_records, sections=sections)
     findings = [path for path in folder.glob("*.json") if path.stat().st_size and is_finding(read_json_values(path)[0])]
     if len(findings) == 1:
         return write_handover(findings[0])
@@ -80,4 +83,5 @@ def _section(path: Path, kind: _Kind, folder: Path) -> dict[str, Any]:
         with atomic_file(beside(drawing.title, ".png")) as draft:
             draft.write_bytes(base64.b64decode(image))
     title = f"{kind.title}: {place}" if place else kind.title
-    return {"title": title, "notes": result.notes, "images": images, "sheets": sheets}
+    conclusion = conclusion_of(result, path.parent) if isinstance(result, Audit) else None
+    return {"title": title, "conclusion": conclusion, "notes": result.notes, "images": images, "sheets": sheets}

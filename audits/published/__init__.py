@@ -1,0 +1,1 @@
+"""Audit releases that anyone made, with no shadows and no training."""

@@ -1,0 +1,74 @@
+"""Attack one cohort of deleted records, against the unseen ones, on any view of the releases."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from forgetmark_eval.audits.attacks.checks import Measured, View, views
+from forgetmark_eval.audits.attacks.cross_fit import CrossFit, normal_scores, permutation_p_value
+from forgetmark_eval.audits.attacks.roc import Sample
+from forgetmark_eval.audits.published.scores import Scorer
+from forgetmark_eval.audits.scores import UNSEEN, Floats, Scores
+
+
+class FittedCohort:
+    too_few_shadows = 0
+
+    def __init__(self, scores: Scores, scorer: Scorer, deleted: Sequence[int]) -> None:
+        """`scores` has every record's lead score at each stage. `deleted` lists the stages of this cohort's batches."""
+        self.rows, self._scorer, self.deleted = (
+            scores.take(np.isin(scores.deleted, [UNSEEN, *deleted])),
+            scorer,
+            deleted,
+        )
+        one_group, each = np.zeros(len(self.rows.example), int), np.arange(len(self.rows.example))
+        self._fixed = Sample(self.rows.member, each, one_group, one_group, shares_shadows=False)
+        self.sample = Sample(self.rows.member, each, one_group, one_group, shares_shadows=False, cross_fitted=True)
+
+    def log_ratios(self, view: Floats) -> Floats:
+        return self._fit(_named(view)).log_ratios(self.rows.member)
+
+    def shifts(self, view: Floats) -> Floats:
+        """The score that is fixed without the roles, for one stage or one change."""
+        stages, delta = _named(view)
+        return (self._scorer.of_change(*stages) if delta else self._scorer.of_stage(*stages))[self.rows.example, 0]
+
+    def later_views(self, starts: range) -> list[View]:
+        return views(starts, len(self.rows.stages))
+
+    def p_value(self, starts: range) -> float:
+        """For the best attack on any view whose first stage is in `starts`."""
+        attacks = []
+        for view in self.later_views(starts):
+            attacks.append(self._fit(view))
+            attacks += [CrossFit.of(normal_scores(scores[:, None])) for scores in self.fixed_scores(view).values()]
+        return permutation_p_value(attacks, self.rows.member)
+
+    def measure(self, starts: range) -> Iterator[Measured]:
+        rows = self.rows
+        shared = {"scope": "batch" if len(self.deleted) == 1 else "pooled", "target": rows.models[0]}
+        shared |= {"batches": [rows.stages[stage] for stage in self.deleted]}
+        shared |= {"n_forget": int(rows.member.sum()), "n_unseen": int((~rows.member).sum())}
+        for view in self.later_views(starts):
+            fields = shared | {"stages": [rows.stages[stage] for stage in view.stages], "delta": view.delta}
+            fitted = self.sample.precision(self.sample.auc(self._fit(view).log_ratios(rows.member)))
+            # A fit that does worse than chance has found noise, and its opposite is no attack.
+            yield Measured(fields | {"attack": "cross-fitted"}, fitted._replace(auc=max(0.5, fitted.auc)))
+            for name, scores in self.fixed_scores(view).items():
+                yield Measured(fields | {"attack": name}, self._fixed.precision(self._fixed.auc(scores)))
+
+    def fixed_scores(self, view: View) -> dict[str, Floats]:
+        if len(view.stages) > 1 and not view.delta:
+            return {}
+        scores = self.shifts(view.matrix(len(self.rows.stages)))
+        return {"shadow-free shift": scores, "shadow-free scale": np.abs(scores - np.median(scores))}
+
+    def _fit(self, view: View) -> CrossFit:
+        blocks = [] if view.delta else [self._scorer.of_stage(stage) for stage in view.stages]
+        blocks += [self._scorer.of_change(*pair) for pair in pairwise(view.stages)]
+        return CrossFit.of(np.hstack(blocks)[self.rows.example])
+
+
+def _named(matrix: Floats) -> View:
+    return View(np.flatnonzero(matrix.any(axis=0)).tolist(), delta=bool(matrix.min() < 0))
