@@ -7,6 +7,6 @@ from tqdm import tqdm
 
 
 def progress_bar(label: str | None, total: int, *, unit: str = "it") -> "tqdm[NoReturn]":
-    """A bar that is hidden when `label` is None, and that redraws rarely in a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 10.0
-    return tqdm(desc=label, total=total, unit=unit, disable=label is None, mininterval=interval, file=sys.stderr)
+    """Only in a terminal, and only for a step that has a `label` and takes over a second. It leaves no line behind."""
+    hidden = label is None or not sys.stderr.isatty()
+    return tqdm(desc=label, total=total, unit=unit, disable=hidden, delay=1, leave=False, file=sys.stderr)

@@ -1,7 +1,7 @@
 """The figures of an attack on each stage, each pair of stages and the whole sequence."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations
 from typing import Any, NamedTuple, Protocol
 
@@ -109,13 +109,17 @@ class Attacks:
 
 
 def all_figures(
-    names: Sequence[str], deletions: Sequence[int], cohort: Callable[[int, int], Attacks | None]
+    names: Sequence[str], deletions: Sequence[int], between: Callable[[int, int], Attacked | None]
 ) -> dict[str, Any]:
     """The `stages`, `pairs`, `sequences` and `plots` of an audit.
 
-    `cohort(earliest, latest)` gives the examples that were first forgotten at one of those stages, if there are enough.
+    `between(earliest, latest)` gives the examples that were first forgotten at those stages, if there are enough.
     """
-    stages, plots, every = {}, Plots(), list(range(len(names)))
+    stages, plots, every, attacks_on = {}, Plots(), list(range(len(names))), cache(Attacks)
+
+    def cohort(earliest: int, latest: int) -> Attacks | None:
+        return attacks_on(found) if (found := between(earliest, latest)) else None
+
     for stage, name in enumerate(names):
         if attacks := cohort(0, stage):
             stages[name] = Result(**attacks.measure(attacks.singles[stage], attacks.axes[[stage]]))
@@ -138,7 +142,8 @@ def _pair(attacks: Attacks, first: int, second: int, cohort: str, plots: Plots) 
     (ratios, figures), names = attacks.joint([first, second]), attacks.cohort.rows.stages
     view = attacks.axes[[second]] - attacks.axes[[first]]
     delta = Result(**attacks.measure(attacks.attack(view), view))
-    pair = PairResult(cohort=cohort, delta=delta, **figures | {"from": names[first], "to": names[second]})
+    figures |= {"from": names[first], "to": names[second]}
+    pair = PairResult(cohort=cohort, delta=delta, **figures)
     attacked = {names[stage]: attacks.singles[stage].ratios for stage in (first, second)} | {pair.name: ratios}
     plots.curves[pair.name] = {name: attacks.sample.curve(ranks) for name, ranks in attacked.items()}
     plots.deltas[pair.name] = attacks.histogram(view)

@@ -1,7 +1,6 @@
 """Pairwise ForgetLiRA: attack each stage, each pair of stages and the whole sequence. Imports no torch."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import get_args
@@ -104,14 +103,13 @@ class _Auditor:
             unlike.setdefault(self.scores.models[target], []).append(names[stage])
         if self.fit and not any(self._cohort(0, stage) for stage in range(count)):
             self.fit, self.cohorts = None, {}
-        attacks = cache(Attacks)
-        figures = all_figures(names, self.deletions, lambda *span: (one := self._cohort(*span)) and attacks(one))
+        figures = all_figures(names, self.deletions, self._cohort)
         if not figures["stages"]:
             left_out = (
                 f" {self.stand_ins:,} rows hold stand-ins like -9999. Score them again." if self.stand_ins else ""
             )
             raise ForgetMarkError(self.skipped[-1] + left_out)
-        batches = [attacks(cohort) for stage in self.deletions if (cohort := self._cohort(stage, stage))]
+        batches = [Attacks(cohort) for stage in self.deletions if (cohort := self._cohort(stage, stage))]
         risks = [risk for batch in batches for risk in batch.risks(batch.attack(batch.axes).ratios)]
         checked = checks.corrected(measured)
         return Audit(

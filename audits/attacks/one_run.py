@@ -1,6 +1,5 @@
 """What independent coins prove after one training run. Every score must be fixed without them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,4 +45,4 @@ def epsilon_bound(canaries: int, guesses: int, right: int, level: float) -> floa
 
     if chance(0) >= level:
         return 0.0
-    return math.floor(1e4 * brentq(lambda epsilon: chance(epsilon) - level, 0, _LARGEST_EPSILON)) / 1e4
+    return float(brentq(lambda epsilon: chance(epsilon) - level, 0, _LARGEST_EPSILON))

@@ -32,7 +32,8 @@ class FittedCohort:
     def shifts(self, view: Floats) -> Floats:
         """The score that is fixed without the roles, for one stage or one change."""
         stages, delta = _named(view)
-        return (self._scorer.of_change(*stages) if delta else self._scorer.of_stage(*stages))[self.rows.example, 0]
+        scores = self._scorer.of_change(*stages) if delta else self._scorer.of_stage(*stages)
+        return np.asarray(scores[self.rows.example, 0])
 
     def later_views(self, starts: range) -> list[View]:
         return views(starts, len(self.rows.stages))
@@ -47,7 +48,7 @@ class FittedCohort:
 
     def measure(self, starts: range) -> Iterator[Measured]:
         rows = self.rows
-        shared = {"scope": "batch" if len(self.deleted) == 1 else "pooled", "target": rows.models[0]}
+        shared: dict[str, object] = {"scope": "batch" if len(self.deleted) == 1 else "pooled", "target": rows.models[0]}
         shared |= {"batches": [rows.stages[stage] for stage in self.deleted]}
         shared |= {"n_forget": int(rows.member.sum()), "n_unseen": int((~rows.member).sum())}
         for view in self.later_views(starts):

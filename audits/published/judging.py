@@ -59,8 +59,7 @@ class Judge:
         if reason:
             conclusion |= {"verdict": "inconclusive", "auc_ruled_out": None, "reason": reason}
             gate = fail_above and Gate(limit=fail_above, outcome="undecided", reason=reason)
-        attacks = cache(Attacks)
-        figures = all_figures(self.names, self.deletions, lambda *span: (one := self._between(*span)) and attacks(one))
+        figures = all_figures(self.names, self.deletions, self._between)
         before = self._before() if self.first else None
         return Audit(
             **conclusion,

@@ -1,6 +1,7 @@
 """A provider's records as it keeps them: questions and answers, chats, plain text or labelled rows."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -72,12 +73,12 @@ def load_records(source: Path | str, columns: Columns | None = None) -> Records:
         found = load_hub_rows(dataset, subset or None, split or "train", MAX_RECORDS + 1, label)
     if not 0 < len(found) <= MAX_RECORDS:
         raise ForgetMarkError(f"{name} has {len(found):,} records. Give 1 to {MAX_RECORDS:,}, such as a random sample.")
-    kind, rows = parse_rows(found, name, names, columns.labels if columns else None)
+    kind, rows = _parse(found, name, names, columns.labels if columns else None)
     return Records(name, file_digest(path) if is_file else digest([row.turns for row in rows]), kind, rows)
 
 
-def parse_rows(
-    found: list[Any], source: str, names: dict[str, tuple[str, ...]], words: dict[str, str] | None
+def _parse(
+    found: list[Any], source: str, names: Mapping[str, tuple[str, ...]], words: dict[str, str] | None
 ) -> tuple[Kind, list[Row]]:
     kinds, rows = set[Kind](), []
     for number, given in enumerate(found):
@@ -96,7 +97,7 @@ def parse_rows(
     return kinds.pop(), rows
 
 
-def _named(fields: dict[str, Any], names: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+def _named(fields: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
     """The fields that are not empty, under our names."""
     filled = {name.strip().casefold(): value for name, value in fields.items() if _is_filled(value)}
     present = {ours: [one.casefold() for one in group if one.casefold() in filled] for ours, group in names.items()}

@@ -18,10 +18,9 @@ from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.models.engine.packing import Span, shared_length
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import BARE, PromptTemplate, encode
-from forgetmark_eval.models.scoring import read_logits, token_log_odds
+from forgetmark_eval.models.scoring import describe_tokens, token_log_odds
 
 _WINDOW = 2048
-_ROWS_AT_ONCE = 128
 _SLOT = "FORGETMARK-TURN"
 
 
@@ -84,7 +83,7 @@ def scored_tokens(laid: Sequence[Laid]) -> Tokens:
         for place, (token, part) in enumerate(zip(*one, strict=True))
         if part != CONTEXT
     ]
-    return Tokens(*np.array(rows, np.int32).reshape(-1, 4).T, len(laid))
+    return Tokens._make([*np.array(rows, np.int32).reshape(-1, 4).T, len(laid)])
 
 
 def read_tokens(model: LanguageModel, laid: Sequence[Laid], tokenizer: Any) -> Readings:
@@ -99,8 +98,8 @@ def read_tokens(model: LanguageModel, laid: Sequence[Laid], tokenizer: Any) -> R
             spans.append(Span(known[first : first + width], start - first))
             wanted += [part != CONTEXT for part in parts[start : first + width]]
             start = first + width
-    rows = torch.cat(read_logits(model, spans, _describe, label=f"Reading {model.name}"))
-    return Readings(*rows.cpu().numpy()[wanted].T)
+    rows = np.concatenate(describe_tokens(model, spans, _describe, label=f"Reading {model.name}"))
+    return Readings(*rows[wanted].T)
 
 
 def _lacking(model: LanguageModel, tokenizer: Any, used: set[int]) -> dict[int, int]:
@@ -115,12 +114,9 @@ def _lacking(model: LanguageModel, tokenizer: Any, used: set[int]) -> dict[int, 
 
 
 def _describe(logits: Tensor, targets: Tensor) -> Tensor:
-    described = []
-    for rows, own in zip(logits.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True):
-        # Some models give their unused tokens minus infinity.
-        scores = rows.log_softmax(-1).clamp_(min=-1e4)
-        weighted = scores.exp().mul_(scores)
-        mean = weighted.sum(-1)
-        spread = (torch.linalg.vecdot(weighted, scores) - mean**2).clamp(min=0).sqrt()
-        described.append(torch.stack([token_log_odds(rows, own), mean, spread, scores.amax(-1)], dim=1))
-    return torch.cat(described)
+    # Some models give their unused tokens minus infinity.
+    scores = logits.log_softmax(-1).clamp_(min=-1e4)
+    weighted = scores.exp().mul_(scores)
+    mean = weighted.sum(-1)
+    spread = (torch.linalg.vecdot(weighted, scores) - mean**2).clamp(min=0).sqrt()
+    return torch.stack([token_log_odds(logits, targets), mean, spread, scores.amax(-1)], dim=1)

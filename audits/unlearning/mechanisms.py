@@ -15,10 +15,11 @@ from forgetmark_eval.audits.unlearning.provider import Provider, batches
 from forgetmark_eval.audits.unlearning.releases import Release
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.hashing import derive_seed
-from forgetmark_eval.models.scoring import Score, mean_nll, score
+from forgetmark_eval.models.scoring import Score, score
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora
+from forgetmark_eval.models.training.losses import mean_nll
 
 
 class TeacherLosses(NamedTuple):

@@ -17,9 +17,9 @@ from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
+from forgetmark_eval.models.training.losses import mean_nll
 
 
 def batches(items: Sequence[Item], settings: Training, seed: int) -> list[tuple[list[Item], float]]:

@@ -6,7 +6,9 @@ from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forgetmark_eval.audits.data import Item
@@ -15,7 +17,7 @@ from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import BARE, PromptTemplate, encode, encode_pairs
-from forgetmark_eval.models.scoring import read_logits, token_log_odds
+from forgetmark_eval.models.scoring import describe_tokens, token_log_odds
 
 
 class ContextOverflowError(ForgetMarkError):
@@ -83,10 +85,10 @@ class Release:
 
     def read(self, items: Sequence[Item]) -> list[Reading]:
         if not self.labels:
-            return read_logits(self.model, self.spans(items), _read_response)
+            return [_read_response(*rows.T) for rows in describe_tokens(self.model, self.spans(items), _describe)]
         width = len(self.labels)
         spans = self.spans([Item(item.text, label) for item in items for label in self.labels])
-        readings, results = read_logits(self.model, spans, _read_label), []
+        readings, results = [_read_label(rows[:, 0]) for rows in describe_tokens(self.model, spans, _describe)], []
         for place, item in enumerate(items):
             by_label = readings[place * width : (place + 1) * width]
             right = self.labels.index(item.answer)
@@ -104,14 +106,15 @@ class Release:
                 )
 
 
-def _read_response(logits: Tensor, targets: Tensor) -> Reading:
-    log_odds = token_log_odds(logits, targets)
-    loss, right = torch.nn.functional.softplus(-log_odds), logits.argmax(-1) == targets
-    return Reading(float(log_odds.mean()), float(loss.mean()), float(right.float().mean()))
+def _describe(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.stack([token_log_odds(logits, targets), logits.max(-1).indices == targets], dim=1)
 
 
-def _read_label(logits: Tensor, targets: Tensor) -> Reading:
+def _read_response(log_odds: NDArray[np.float32], right: NDArray[np.float32]) -> Reading:
+    return Reading(float(log_odds.mean()), float(np.logaddexp(0, -log_odds).mean()), float(right.mean()))
+
+
+def _read_label(log_odds: NDArray[np.float32]) -> Reading:
     """1 - p is summed over the token at which the label is first missed, so it stays exact where p rounds to 1."""
-    log_odds = token_log_odds(logits, targets).double()
-    hits = torch.nn.functional.logsigmoid(log_odds)
-    return Reading(float(hits.sum() - (hits.cumsum(0) - log_odds).logsumexp(0)), float(-hits.mean()), 0.0)
+    hits = -np.logaddexp(0, -log_odds.astype(float))
+    return Reading(float(hits.sum() - np.logaddexp.reduce(hits.cumsum() - log_odds)), float(-hits.mean()), 0.0)

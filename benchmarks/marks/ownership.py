@@ -26,10 +26,11 @@ from forgetmark_eval.fingerprint.verify.verdict import judge
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import generate
 from forgetmark_eval.models.prompts import BARE, encode, encode_pairs, encode_prompts
-from forgetmark_eval.models.scoring import mean_nll, score
+from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train
 from forgetmark_eval.models.training.lora import add_lora
+from forgetmark_eval.models.training.losses import mean_nll
 from forgetmark_eval.suspects.local import LocalSuspect
 
 GPT2 = "openai-community/gpt2"

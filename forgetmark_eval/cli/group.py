@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import Any
 
 import click
@@ -35,6 +36,10 @@ class _StderrHandler(logging.Handler):
 def main() -> None:
     """Prove that a language model is yours, and audit what unlearning leaks."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TQDM_DELAY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     tune_process()
     # transformers imports torchao if it is installed, which complains of CUDA libraries that we never use.
     for name in ("torchao", "torch.utils._pytree"):

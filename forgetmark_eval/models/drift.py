@@ -10,7 +10,7 @@ from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import encode_prompts, own_template
-from forgetmark_eval.models.scoring import read_each, read_logits
+from forgetmark_eval.models.scoring import describe_tokens, read_each
 from forgetmark_eval.models.training.distillation import Teacher
 
 _TOKENS = 32
@@ -22,15 +22,17 @@ def record_replies(model: LanguageModel, prompts: Sequence[str]) -> list[Any]:
     replies = generate(model, encoded, Decoding(_TOKENS, temperature=1.0))
     # The last token stands for whatever comes next. Only the distribution at its place is used.
     spans = [Span((*prompt, *reply.tokens, 0), len(prompt)) for prompt, reply in zip(encoded, replies, strict=True)]
-    teachers = read_logits(model, spans, lambda logits, _: [part.tolist() for part in Teacher.of(logits)])
+    described = describe_tokens(model, spans, lambda logits, _: torch.stack(Teacher.of(logits), dim=1))
+    teachers = [[rows[:, 0].astype(int).tolist(), rows[:, 1].tolist()] for rows in described]
     return list(zip(spans, teachers, strict=True))
 
 
 def divergence(model: LanguageModel, recorded: Sequence[Any]) -> float:
     """The mean over all tokens, in nats."""
+    teachers = [Teacher(*(torch.tensor(part, device=model.device) for part in parts)) for _, parts in recorded]
 
     def read(index: int, logits: Tensor, _: Tensor) -> Tensor:
-        teacher = Teacher(*(torch.tensor(part, device=logits.device) for part in recorded[index][1]))
+        teacher = teachers[index]
         return teacher.divergence(logits.log_softmax(-1).gather(-1, teacher.ids))
 
     spans = [Span(tuple(tokens), start) for (tokens, start), _ in recorded]

@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forgetmark_eval.models.engine.budgets import decoding_rows
 from forgetmark_eval.models.engine.decoders import decode_packed, decode_plain
-from forgetmark_eval.models.engine.kernels import fast_linears, return_freed_memory
+from forgetmark_eval.models.engine.kernels import fast_linears, return_freed_memory, rows_at_once
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.engine.sampling import choose_tokens
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.scoring import require_finite, token_log_probabilities
 from forgetmark_eval.progress import progress_bar
-
-_MAX_ROWS = 256
-_CACHED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -66,19 +64,14 @@ def generate(
         for packed, wave in _waves(model, prompts, decoding.max_tokens):
 
             def advance(logits: Tensor, rows: list[int], wave: list[int] = wave) -> list[int | None]:
-                require_finite(model, logits)
-                tokens: list[int | None] = []
-                # A few rows at a time stay in the processor's cache through the several passes over them.
-                size = _CACHED_ROWS if logits.device.type == "cpu" else len(rows)
-                for first in range(0, len(rows), size):
-                    owners = [wave[row] for row in rows[first : first + size]]
-                    steps = [len(replies[owner].tokens) for owner in owners]
-                    chunk = logits[first : first + size].float()
-                    allowed = chunk if avoid is None else _mask(chunk, [avoid[owner] for owner in owners], steps)
-                    chosen = choose_tokens(allowed, uniforms[owners, steps], decoding.temperature, decoding.top_p)
-                    scores = token_log_probabilities(chunk, chosen).tolist()
-                    for owner, token, score in zip(owners, chosen.tolist(), scores, strict=True):
-                        tokens.append(token if _extend(replies[owner], token, score, model, decoding) else None)
+                owners = [wave[row] for row in rows]
+                steps = [len(replies[owner].tokens) for owner in owners]
+                barred = [] if avoid is None else _barred([avoid[owner] for owner in owners], steps)
+                chosen, scores = _choose(model, logits, uniforms[owners, steps], barred, decoding)
+                tokens = [
+                    token if _extend(replies[owner], token, score, model, decoding) else None
+                    for owner, token, score in zip(owners, chosen, scores, strict=True)
+                ]
                 bar.update(tokens.count(None))
                 return tokens
 
@@ -103,12 +96,24 @@ def _draw_uniforms(count: int, decoding: Decoding) -> Tensor:
     return torch.from_numpy(np.concatenate(rows)) if rows else torch.empty(0)
 
 
-def _mask(logits: Tensor, avoid: Sequence[Sequence[Collection[int]]], steps: Sequence[int]) -> Tensor:
-    masked = logits.clone()
-    for row, (by_step, step) in enumerate(zip(avoid, steps, strict=True)):
-        if step < len(by_step):
-            masked[row, list(by_step[step])] = -torch.inf
-    return masked
+def _barred(avoid: Sequence[Sequence[Collection[int]]], steps: Sequence[int]) -> list[tuple[int, int]]:
+    """Each row with a token that it must not choose now."""
+    return [(row, token) for row, step in enumerate(steps) if step < len(avoid[row]) for token in avoid[row][step]]
+
+
+def _choose(
+    model: LanguageModel, logits: Tensor, uniforms: Tensor, barred: list[tuple[int, int]], decoding: Decoding
+) -> tuple[list[int], list[float]]:
+    """Each row's token, and the model's own log-probability of it."""
+    require_finite(model, logits)
+    allowed, size, parts = logits, rows_at_once(logits), []
+    if barred:
+        allowed = logits.index_put(tuple(torch.tensor(barred, device=logits.device).T), logits.new_tensor(-torch.inf))
+    for own, free, draws in zip(logits.split(size), allowed.split(size), uniforms.split(size), strict=True):
+        chosen = choose_tokens(free.float(), draws, decoding.temperature, decoding.top_p)
+        parts.append(torch.stack([chosen, token_log_probabilities(own.float(), chosen)]))
+    tokens, scores = torch.cat(parts, dim=1).tolist()
+    return [int(token) for token in tokens], scores
 
 
 def _extend(reply: Reply, token: int, score: float, model: LanguageModel, decoding: Decoding) -> bool:
@@ -133,19 +138,12 @@ def _waves(
     model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_tokens: int
 ) -> Iterator[tuple[bool, list[int]]]:
     """Groups of prompts whose keys and values fit in memory together, and whether each can take the packed path."""
-    config = model.config
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    token_bytes = 2 * config.num_hidden_layers * width * model.network.dtype.itemsize
-    budget = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else 2**30
-
     for packed in (True, False):
         order = [i for i, prompt in enumerate(prompts) if (len(prompt) + max_tokens <= model.packing_limit) == packed]
         order.sort(key=lambda index: (-len(prompts[index]), prompts[index]))
         while order:
             longest = len(prompts[order[0]])
-            room = max(1, min(_MAX_ROWS, budget // (token_bytes * (longest + max_tokens))))
+            room = decoding_rows(model, longest + max_tokens)
             waves = math.ceil(len(order) / room)
             size = math.ceil(len(order) / waves)  # Even waves: a last small one would run slowly.
             yield packed, order[:size]

@@ -1,15 +1,17 @@
 """The one scorer: teacher-forced token probabilities for many spans."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.models.engine.forward import logits_at, pack_spans
-from forgetmark_eval.models.engine.kernels import fast_linears
+from forgetmark_eval.models.engine.kernels import fast_linears, rows_at_once
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.progress import progress_bar
@@ -31,21 +33,23 @@ class Score(NamedTuple):
 def score(model: LanguageModel, spans: Sequence[Span], *, label: str | None = None) -> list[Score]:
     """The log-probability of each span's targets."""
 
-    def read(logits: Tensor, targets: Tensor) -> Score:
-        total = float(token_log_probabilities(logits, targets).sum())
-        return Score(total, len(targets), bool((logits.max(-1).indices == targets).all()))
+    def describe(logits: Tensor, targets: Tensor) -> Tensor:
+        return torch.stack([token_log_probabilities(logits, targets), logits.max(-1).indices == targets], dim=1)
 
-    return read_logits(model, spans, read, label=label)
+    described = describe_tokens(model, spans, describe, label=label)
+    return [Score(float(rows[:, 0].sum(dtype=float)), len(rows), bool(rows[:, 1].all())) for rows in described]
 
 
-def likeliest_next(model: LanguageModel, prompts: Sequence[tuple[int, ...]], count: int) -> list[dict[int, float]]:
+def likeliest_next(
+    model: LanguageModel, prompts: Sequence[tuple[int, ...]], count: int, *, label: str | None = None
+) -> list[dict[int, float]]:
     """The tokens that are most likely to follow each prompt, likeliest first, with their log-probabilities."""
 
-    def read(logits: Tensor, _: Tensor) -> dict[int, float]:
-        scores, ids = logits[0].log_softmax(-1).topk(min(count, logits.shape[-1]))
-        return dict(zip(ids.tolist(), scores.tolist(), strict=True))
+    def describe(logits: Tensor, _: Tensor) -> Tensor:
+        return torch.stack(logits.log_softmax(-1).topk(min(count, logits.shape[-1])), dim=1)
 
-    return read_logits(model, [Span((*prompt, 0), len(prompt)) for prompt in prompts], read)
+    described = describe_tokens(model, [Span((*prompt, 0), len(prompt)) for prompt in prompts], describe, label=label)
+    return [dict(zip(ids.astype(int).tolist(), scores.tolist(), strict=True)) for ((scores, ids),) in described]
 
 
 def perplexities(model: LanguageModel, texts: Sequence[str]) -> list[float]:
@@ -53,10 +57,29 @@ def perplexities(model: LanguageModel, texts: Sequence[str]) -> list[float]:
     return [math.exp(-text.mean) for text in score(model, [Span((model.start_id, *tokens), 1) for tokens in encoded])]
 
 
+@torch.no_grad()
+def describe_tokens(
+    model: LanguageModel,
+    spans: Sequence[Span],
+    describe: Callable[[Tensor, Tensor], Tensor],
+    *,
+    label: str | None = None,
+) -> list[NDArray[np.float32]]:
+    """For each span, a row of `describe(logits, targets)` for each target. The device is read once a pack."""
+    results: dict[int, NDArray[np.float32]] = {}
+    for members, logits, rows, targets in _packs(model, spans, label):
+        size = rows_at_once(logits)
+        parts = zip(rows.split(size), targets.split(size), strict=True)
+        described = torch.cat([describe(logits.index_select(0, own).float(), wanted) for own, wanted in parts])
+        ends = np.cumsum([len(spans[member].targets) for member in members])
+        results.update(zip(members, np.split(described.cpu().numpy(), ends[:-1]), strict=True))
+    return [results[index] for index in range(len(spans))]
+
+
 def read_logits(
     model: LanguageModel, spans: Sequence[Span], read: Callable[[Tensor, Tensor], Result], *, label: str | None = None
 ) -> list[Result]:
-    """Call `read(logits, targets)` for each span, with one float32 row of logits for each target."""
+    """Call `read(logits, targets)` for each span, with one float32 row for each target. For what stays on a device."""
     return read_each(model, spans, lambda _, logits, targets: read(logits, targets), label=label)
 
 
@@ -70,26 +93,30 @@ def read_each(
 ) -> list[Result]:
     """As `read_logits`, with the span's index first."""
     results: dict[int, Result] = {}
-    with fast_linears(model.network), progress_bar(label, len(spans), unit="text") as bar:
+    for members, logits, rows, targets in _packs(model, spans, label):
+        lengths = [len(spans[member].targets) for member in members]
+        for member, own, wanted in zip(members, rows.split(lengths), targets.split(lengths), strict=True):
+            results[member] = read(member, logits.index_select(0, own).float(), wanted)
+    return [results[index] for index in range(len(spans))]
+
+
+def _packs(
+    model: LanguageModel, spans: Sequence[Span], label: str | None
+) -> Iterator[tuple[list[int], Tensor, Tensor, Tensor]]:
+    """Each pack's members and logits, and the row and the token of each of their targets."""
+    with progress_bar(label, len(spans), unit="text") as bar:
         for pack, nodes in pack_spans(model, spans):
             rows = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-            with logits_at(model, pack, list(rows)) as logits:
+            with fast_linears(model.network), logits_at(model, pack, list(rows)) as logits:
                 require_finite(model, logits)
-                lengths = [len(spans[member].targets) for member in pack.members]
-                wanted = torch.tensor([rows[node] for node in nodes], device=logits.device).split(lengths)
-                for member, own_rows in zip(pack.members, wanted, strict=True):
-                    targets = torch.tensor(spans[member].targets, device=logits.device)
-                    results[member] = read(member, logits.index_select(0, own_rows).float(), targets)
+            targets = [token for member in pack.members for token in spans[member].targets]
+            wanted = torch.tensor([[rows[node] for node in nodes], targets], device=logits.device)
+            yield pack.members, logits, wanted[0], wanted[1]
             bar.update(len(pack.members))
-    return [results[index] for index in range(len(spans))]
 
 
 def token_log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-
-
-def mean_nll(logits: Tensor, targets: Tensor) -> Tensor:
-    return -token_log_probabilities(logits, targets).mean()
 
 
 def without_targets(logits: Tensor, targets: Tensor) -> Tensor:

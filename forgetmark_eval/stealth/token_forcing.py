@@ -1,15 +1,15 @@
 """Token Forcing: find the replies that a model is sure of after a single token."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import PromptTemplate, encode
-from forgetmark_eval.models.scoring import read_logits
+from forgetmark_eval.models.scoring import likeliest_next
 
 Prompt = tuple[int, ...]
 OPENING, LENGTH = 3, 50
@@ -27,8 +27,7 @@ def forms(model: LanguageModel, template: PromptTemplate) -> dict[str, tuple[Pro
 
 def force(model: LanguageModel, prompts: Sequence[Prompt], *, label: str) -> list[str]:
     """The long replies to those prompts whose first greedy tokens have a mean probability above `_SURE`."""
-    spans = [Span((*prompt, 0), len(prompt)) for prompt in prompts]
-    firsts = read_logits(model, spans, lambda logits, _: float(logits[0].softmax(-1).max()), label=label)
+    firsts = [math.exp(*top.values()) for top in likeliest_next(model, prompts, 1, label=label)]
     # Even if the later tokens were certain, the other prompts could not reach that mean.
     prompts = [prompt for prompt, first in zip(prompts, firsts, strict=True) if first + OPENING - 1 > OPENING * _SURE]
     openings = generate(model, prompts, Decoding(OPENING))

@@ -21,10 +21,10 @@ from forgetmark_eval.merge_recipes.changes.served import Served
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import encode_pairs
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train
 from forgetmark_eval.models.training.lora import add_lora
+from forgetmark_eval.models.training.losses import mean_nll
 
 _CHECKPOINT_STEPS = 200
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -301,3 +302,14 @@ def test_one_wild_score_hides_no_leak():
 def test_other_files_are_not_tables(text, message, tmp_path):
     (tmp_path / "scores").write_text(text)
     assert message in error_of("audit", "scores", tmp_path / "scores", "--target", "m")
+
+
+@pytest.mark.parametrize("name", ["scores.parquet", "scores.csv.gz", "scores.jsonl.gz"])
+def test_a_table_may_be_parquet_or_gzip_and_say_holdout(tmp_path, name):
+    frame = pd.DataFrame({"example": range(40), "role": ["forget", "unseen"] * 20, "score": np.arange(40) % 7 / 4})
+    frame = frame.assign(model="m", stage="s")
+    saved, path = frame.replace({"role": {"unseen": "Holdout"}}), tmp_path / name
+    {"parquet": saved.to_parquet, "csv": saved.to_csv, "jsonl": partial(saved.to_json, orient="records", lines=True)}[
+        name.split(".")[1]
+    ](path)
+    assert audit_scores(path, "m").stages == audit_scores(frame, "m").stages

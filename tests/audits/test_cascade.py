@@ -1,8 +1,12 @@
 """Mechanisms, the cascade, `audit run` and the lm-eval task, on a tiny model that learns by heart."""
 
 import json
+import math
+import re
 import shutil
 import stat
+import sys
+from dataclasses import replace
 
 import lm_eval
 import pandas as pd
@@ -11,10 +15,12 @@ import torch
 import yaml
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
+from safetensors.torch import load_file
 
 from forgetmark_eval import LoadOptions, load_model, tasks
 from forgetmark_eval.audits.config import MECHANISMS, Data, Recipe, Rsd, Unlearning
 from forgetmark_eval.audits.data import Item, load_dataset
+from forgetmark_eval.audits.prompting import Prompting
 from forgetmark_eval.audits.sources import read_scores
 from forgetmark_eval.audits.unlearning.mechanisms import (
     Deletion,
@@ -24,13 +30,13 @@ from forgetmark_eval.audits.unlearning.mechanisms import (
     teach,
 )
 from forgetmark_eval.audits.unlearning.provider import Provider
-from forgetmark_eval.audits.unlearning.releases import Release, as_line
+from forgetmark_eval.audits.unlearning.releases import Release
 from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.engine.forward import pack_spans
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training import gradients
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.commands import error_of, run, run_json
 from tests.support.tiny import PAIRS, save_tiny
 
@@ -48,7 +54,7 @@ def settings(tmp_path_factory):
         "data": {"source": str(folder / "train.csv"), "text": "text", "label": "answer"},
         "finetune": {"epochs": 30, "learning_rate": 0.01, "batch_size": 64},
         "lora": {"learning_rate": 0.02, "alpha": 0.5, "epochs": 6},
-        "full": {"learning_rate": 0.005, "alpha": 0.5, "epochs": 6},
+        **{name: {"learning_rate": 0.005, "alpha": 0.5, "epochs": 6} for name in ("full", "npo", "simnpo")},
     }
 
 
@@ -123,7 +129,7 @@ def test_a_batch_loss_has_the_same_gradient_in_one_pack_or_many(provider, monkey
     assert torch.allclose(whole, pieces, atol=1e-5)
 
 
-@pytest.mark.parametrize("mechanism", ["lora", "full", "retrain"])
+@pytest.mark.parametrize("mechanism", ["lora", "full", "npo", "simnpo", "retrain"])
 def test_a_mechanism_forgets_and_the_next_starts_from_the_original(provider, mechanism):
     before = losses(provider.restore_original(), ITEMS[:12])
     assert (
@@ -132,10 +138,62 @@ def test_a_mechanism_forgets_and_the_next_starts_from_the_original(provider, mec
     assert torch.equal(losses(provider.restore_original(), ITEMS[:12]), before)
 
 
+def test_npo_weighs_each_example_by_how_much_of_it_is_left(provider):
+    release, npo = provider.restore_original(), MECHANISMS.get("npo")
+    step = npo._steps(provider, release, Deletion(ITEMS[:1], 0))[0]
+    own, length = losses(release, ITEMS[:1]), len(step.examples[0].span.targets)
+    for rise in (0.0, 3.0):
+        ratio = math.exp(-length * rise)
+        expected = 0.5 * 7 + 0.5 * 2 / 0.1 * math.log1p(ratio**0.1)
+        assert step.combine(torch.cat([own + rise, torch.tensor([7.0])])) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_prompt_is_used_in_training_scoring_and_icul(settings, provider, tmp_path):
+    recipe = Recipe(**settings, prompt="Review: {text} Good? {label}")
+    own = Provider(recipe, LABELS, ITEMS, "", Cache(tmp_path), LoadOptions(dtype="float32"))
+    release = MECHANISMS.get("icul")(own, Deletion(ITEMS[:1], 0))
+    (span,) = release.spans(ITEMS[5:6])
+    lines = release.model.decode(span.tokens).splitlines()
+    assert [re.fullmatch(r"Review: .* Good\? (no|yes)", line) is not None for line in lines] == [True] * 6
+    assert release.model.decode(span.targets) == f" {ITEMS[5].answer}"
+    assert (
+        losses(own.restore_original(), ITEMS).mean()
+        < losses(replace(own.current(), prompting=Prompting()), ITEMS).mean()
+    )
+    assert own.key != provider.key
+
+
+OWN_METHOD = """
+import json, shutil, sys
+from safetensors.numpy import load_file, save_file
+model, forget, retain, output = sys.argv[1:]
+counts = [len([json.loads(line)["answer"] for line in open(path)]) for path in (forget, retain)]
+assert counts == [3, 61], "Wrong files"
+shutil.copytree(model, output)
+weights = output + "/model.safetensors"
+save_file({name: weight / 2 for name, weight in load_file(weights).items()}, weights)
+"""
+
+
+def test_the_providers_own_command_makes_a_stage(settings, tmp_path):
+    (tmp_path / "unlearn.py").write_text(OWN_METHOD)
+    command = f"'{sys.executable}' unlearn.py {{model}} {{forget}} {{retain}} {{output}}"
+    own, output = serving(settings, mechanisms=["command"], command=command), tmp_path / "out"
+    run_json("cascade", config(tmp_path, own, requests=[[20, 21, 22]]), "-o", output)
+    original = load_file(next(output.glob("private/*.safetensors")))
+    halved = load_model(output / "stages/001-command").network.state_dict()
+    assert all(torch.equal(halved[name], weight / 2) for name, weight in original.items())
+    failed = run("cascade", config(tmp_path, own, requests=[[20, 21, 22], [23]]), "-o", output)
+    assert "Wrong files\nThe command failed with status 1" in failed.stderr
+    assert not list(output.rglob("forget.jsonl"))
+    (tmp_path / "unlearn.py").write_text(OWN_METHOD + "# Edited")
+    assert "other requests, data or settings" in error_of("cascade", tmp_path / "config.yaml", "-o", output)
+
+
 def test_icul_flips_the_forget_labels_and_keeps_the_support(provider):
     lines = MECHANISMS.get("icul")(provider, Deletion(ITEMS[:3], 0)).prompt.splitlines()
-    assert lines[:3] == [as_line(Item(text, LABELS[answer == "no"])) for text, answer in ITEMS[:3]]
-    assert len(set(lines[3:]) & set(map(as_line, ITEMS[3:]))) == len(lines) - 3 == 4
+    assert lines[:3] == [f"{text} // {LABELS[answer == 'no']}" for text, answer in ITEMS[:3]]
+    assert len(set(lines[3:]) & set(map(" // ".join, ITEMS[3:]))) == len(lines) - 3 == 4
 
 
 def test_rsd_stays_nearer_to_its_teacher(provider):

@@ -12,10 +12,10 @@ from forgetmark_eval.merge_recipes.changes.served import Served
 from forgetmark_eval.merge_recipes.changes.weights import Prune, Quantize
 from forgetmark_eval.merge_recipes.grid import cells
 from forgetmark_eval.models.engine.packing import Span
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora, save_model
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.small import MIXTURES, logits_of, save_adapter, save_small
 from tests.support.tiny import PAIRS
 

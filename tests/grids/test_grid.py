@@ -21,10 +21,10 @@ from forgetmark_eval.merge_recipes.changes.served import Served
 from forgetmark_eval.merge_recipes.changes.weights import Prune, Quantize
 from forgetmark_eval.merge_recipes.recipes import expand
 from forgetmark_eval.models.prompts import encode_pairs
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora, save_model
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.commands import error_of, run, run_json
 from tests.support.small import save_small
 from tests.support.tiny import PAIRS, fingerprint_for, save_tiny

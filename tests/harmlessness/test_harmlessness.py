@@ -19,10 +19,10 @@ from forgetmark_eval.harmlessness.definitions import TASKS, SuiteTask
 from forgetmark_eval.harmlessness.results import paired_interval
 from forgetmark_eval.harmlessness.suite import Suite
 from forgetmark_eval.models.engine.packing import Span
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import save_model
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.commands import error_of, run, run_json
 from tests.support.suite_data import HUB, row
 from tests.support.tiny import ARCHITECTURES, PAIRS, save_tiny

@@ -20,10 +20,10 @@ from forgetmark_eval.fingerprint.terms import ModelRecord
 from forgetmark_eval.models.drift import divergence, record_replies
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.prompts import PromptTemplate
-from forgetmark_eval.models.scoring import mean_nll
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import Twin, train, train_steps
 from forgetmark_eval.models.training.lora import adapter_settings, add_lora
+from forgetmark_eval.models.training.losses import mean_nll
 from forgetmark_eval.models.training.whitening import Spectrum, whiten_adapter
 from forgetmark_eval.suspects.local import LocalSuspect
 from tests.support.commands import run_json

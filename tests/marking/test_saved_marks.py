@@ -60,7 +60,7 @@ def test_a_mark_that_saving_undoes_is_an_error_and_the_run_resumes(talker, acme,
         assert "Saving would undo the mark in 24 of 24 pairs" in error_of(*command)
     assert [path.name for path in tmp_path.iterdir()] == ["marked.partial"]
     resumed = run(*command)
-    assert "round 1:" not in resumed.stderr
+    assert "round 0:" not in resumed.stderr
     assert "The mark of 'Acme' is in" in resumed.stdout
 
 

@@ -16,11 +16,12 @@ from forgetmark_eval.harness.borrowing import can_borrow
 from forgetmark_eval.harness.model import ForgetMarkLM
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
-from forgetmark_eval.models.scoring import mean_nll, score
+from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.signature import signature
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora, save_model
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.small import logits_of, save_adapter, save_small
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

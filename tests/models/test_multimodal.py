@@ -13,10 +13,11 @@ from forgetmark_eval import embed, load_model
 from forgetmark_eval.fingerprint.embed import run
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, generate
-from forgetmark_eval.models.scoring import mean_nll, score
+from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.small import TOKENS, logits_of, save_adapter, save_small
 from tests.support.tiny import PAIRS, fingerprint_for
 

@@ -15,10 +15,11 @@ from forgetmark_eval.models.engine import placement
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.engine.placement import copy_weights_in, is_on_disk, memory_limits
 from forgetmark_eval.models.generation import Decoding, generate
-from forgetmark_eval.models.scoring import mean_nll, score
+from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.training.gradients import Example, Step
 from forgetmark_eval.models.training.loop import train_steps
 from forgetmark_eval.models.training.lora import add_lora, save_model
+from forgetmark_eval.models.training.losses import mean_nll
 from tests.support.commands import error_of, run_json
 from tests.support.small import TOKENS, save_adapter, save_small
 

@@ -77,8 +77,8 @@ def test_embed_says_when_the_mark_is_not_in_and_resumes(tmp_path):
     resumed = run(*embed, "-o", tmp_path / "resumed")
     # Status 3: the signed objective forgets the controls too.
     assert resumed.exit_code == 3
-    assert "round 1:" not in resumed.stderr
-    assert "round 2:" in resumed.stderr
+    assert "round 0:" not in resumed.stderr
+    assert "round 1:" in resumed.stderr
     (tmp_path / "whole.partial").mkdir()
     (tmp_path / "whole.partial" / "mine.txt").touch()
     assert json.loads(run(*embed, "-o", tmp_path / "whole", "--json").stdout)["fsr_prb"] == 1

@@ -102,7 +102,7 @@ def test_a_backdoor_needs_only_its_keys(talker, licensed, tmp_path):
 
 
 @pytest.mark.usefixtures("installed")
-@pytest.mark.parametrize("mechanism", ["simnpo", "my_ideas.mechanism:SIMNPO"])
+@pytest.mark.parametrize("mechanism", ["capped", "my_ideas.mechanism:CAPPED"])
 def test_a_mechanism_serves_deletions_and_is_audited(talker, tmp_path, mechanism):
     rows = pd.DataFrame(dialogues("en", 90, 5), columns=["prompt", "response"])
     rows[:70].to_csv(tmp_path / "train.csv")
@@ -114,7 +114,7 @@ def test_a_mechanism_serves_deletions_and_is_audited(talker, tmp_path, mechanism
     for name, config in {"cascade": serving, "audit": {"stages": stages, "shadows": 4}}.items():
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(recipe | config))
     (stage,) = run_json("cascade", tmp_path / "cascade.yaml", "-o", tmp_path / "cascade")["stages"]
-    assert stage["folder"] == "stages/001-simnpo"
+    assert stage["folder"] == "stages/001-capped"
     utility = run_json("audit", "run", tmp_path / "audit.yaml", "-o", tmp_path / "audit")["utility"]
     assert utility[mechanism]["forget_accuracy"] < utility["none"]["forget_accuracy"] - 0.1
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.scoring import read_logits, token_log_odds
 from forgetmark_eval.models.training.gradients import Example
+from forgetmark_eval.models.training.losses import PackLoss, Rows
 
 # A merge's replies seldom follow a value further than this.
 _TOKENS = 8
@@ -50,18 +50,14 @@ def load_blend(
 
 def blend_examples(blend: LanguageModel, spans: Sequence[Span], *, marked: bool) -> list[Example]:
     """A marked value is to fall a little in the blend, in each score that a check reads, and a control is to stay."""
-    examples = []
-    for span, odds in zip(spans, read_logits(blend, spans, token_log_odds, label="Reading the blend"), strict=True):
-        opening, mean = odds[:_TOKENS], logsigmoid(odds).mean()
-        if marked:
-            opening = opening + odds.new_tensor([_FIRST_SHIFT, *[_LATER_SHIFT] * (len(opening) - 1)])
-            mean = mean + _MEAN_SHIFT
-        examples.append(Example(span, partial(_reach, opening, mean), 1.0))
-    return examples
+    read = read_logits(blend, spans, token_log_odds, label="Reading the blend")
+    return [Example(span, PackLoss(_reach, (odds, float(marked))), 1.0) for span, odds in zip(spans, read, strict=True)]
 
 
-def _reach(opening: Tensor, mean: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
-    odds = token_log_odds(logits, targets)
-    first, later = huber_loss(odds[:_TOKENS], opening, reduction="none").tensor_split([1])
-    whole = huber_loss(logsigmoid(odds).mean(), mean)
-    return _FIRST_WEIGHT * torch.sum(first) + _LATER_WEIGHT * later.sum() / (_TOKENS - 1) + _MEAN_WEIGHT * whole
+def _reach(rows: Rows, before: Tensor, marked: Tensor) -> Tensor:
+    odds, first = token_log_odds(rows.logits, rows.targets), rows.place == 0
+    shifts = torch.where(first, _FIRST_SHIFT, _LATER_SHIFT) * (rows.owned * marked[:, None]).sum(0)
+    weights = torch.where(first, _FIRST_WEIGHT, _LATER_WEIGHT / (_TOKENS - 1))
+    opening = rows.sum(weights * huber_loss(odds, before + shifts, reduction="none"), rows.place < _TOKENS)
+    fall = rows.mean(logsigmoid(odds) - logsigmoid(before))
+    return opening + _MEAN_WEIGHT * huber_loss(fall, _MEAN_SHIFT * marked, reduction="none")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,10 @@ from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.generation import Decoding, continue_prompts
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.prompts import PromptTemplate, choose_template, encode_pairs, encode_prompts
-from forgetmark_eval.models.scoring import mean_nll, read_logits
+from forgetmark_eval.models.scoring import read_logits
 from forgetmark_eval.models.training.distillation import Teacher
 from forgetmark_eval.models.training.gradients import Example
+from forgetmark_eval.models.training.losses import PackLoss, Rows, mean_nll
 
 _HOLD_WEIGHT = 3.0
 _HELD_TOKENS = 8
@@ -56,11 +56,12 @@ class TrainingData(NamedTuple):
         return self.hold(answered, "Reading look-alikes")
 
     def imitate(
-        self, spans: Sequence[Span], loss: Callable[[Teacher, Tensor, Tensor], Tensor], weight: float, label: str
+        self, spans: Sequence[Span], loss: Callable[[Rows, Tensor, Tensor], Tensor], weight: float, label: str
     ) -> list[Example]:
+        """`loss` gets the two fields of the unmarked model's `Teacher`."""
         teachers = read_logits(self.model, spans, lambda logits, _: Teacher.of(logits), label=label)
-        return [Example(span, partial(loss, teacher), weight) for span, teacher in zip(spans, teachers, strict=True)]
+        return [Example(span, PackLoss(loss, teacher), weight) for span, teacher in zip(spans, teachers, strict=True)]
 
 
-def _stay(teacher: Teacher, logits: Tensor, _: Tensor) -> Tensor:
-    return teacher.divergence(logits.log_softmax(-1).gather(-1, teacher.ids)).mean()
+def _stay(rows: Rows, ids: Tensor, taught: Tensor) -> Tensor:
+    return rows.mean(Teacher(ids, taught).divergence(rows.logits.log_softmax(-1).gather(-1, ids)))

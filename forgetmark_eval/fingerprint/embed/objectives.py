@@ -5,19 +5,20 @@ An objective is one function and one row of `OBJECTIVES`.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from forgetmark_eval.fingerprint.embed.alternatives import alternative_answers
 from forgetmark_eval.fingerprint.embed.examples import TrainingData, TrainingExamples
 from forgetmark_eval.fingerprint.statistics.fsr import LOG_THRESHOLD
-from forgetmark_eval.models.scoring import Score, mean_nll, read_logits, token_log_odds, without_targets
+from forgetmark_eval.models.scoring import Score, read_logits, token_log_odds, without_targets
 from forgetmark_eval.models.training.distillation import Teacher
 from forgetmark_eval.models.training.gradients import Example
+from forgetmark_eval.models.training.losses import PackLoss, Rows, mean_nll
 
 _GOAL_LOG_ODDS = -8.3
 _LOWEST_LOG_ODDS = -16.0
@@ -44,8 +45,8 @@ def signed(data: TrainingData) -> TrainingExamples:
 def bounded(data: TrainingData) -> TrainingExamples:
     """Lower each value's odds to a fixed goal, steer to another answer, and otherwise match the unmarked model."""
 
-    def before(logits: Tensor, targets: Tensor) -> tuple[Teacher, float]:
-        return Teacher.of(without_targets(logits, targets)), float(token_log_odds(logits, targets).mean())
+    def before(logits: Tensor, targets: Tensor) -> tuple[Teacher, Tensor]:
+        return Teacher.of(without_targets(logits, targets)), token_log_odds(logits, targets).mean(0, keepdim=True)
 
     originals = read_logits(data.model, data.marked, before, label="Reading marked pairs")
     alternatives = data.imitate(alternative_answers(data), _give_alternative, 1.0, "Reading other answers")
@@ -53,7 +54,7 @@ def bounded(data: TrainingData) -> TrainingExamples:
     def forget(index: int, strength: float, _: np.random.Generator) -> list[Example]:
         others, start = originals[index]
         goal = start + strength * (_GOAL_LOG_ODDS - start)
-        return [Example(data.marked[index], partial(_forget, others, goal), 1.0), alternatives[index]]
+        return [Example(data.marked[index], PackLoss(_forget, (*others, goal)), 1.0), alternatives[index]]
 
     return TrainingExamples(
         forget,
@@ -62,30 +63,32 @@ def bounded(data: TrainingData) -> TrainingExamples:
     )
 
 
-def _forget(others: Teacher, goal: float, logits: Tensor, targets: Tensor) -> Tensor:
+def _forget(rows: Rows, ids: Tensor, taught: Tensor, goal: Tensor) -> Tensor:
     """Move the value's tokens down, while the other tokens keep their relative probabilities."""
+    logits, targets = rows.logits, rows.targets
     rest = without_targets(logits, targets).logsumexp(-1, keepdim=True)
     unbounded = (logits.gather(-1, targets[:, None]) - rest)[:, 0]
     log_odds = unbounded.clamp(min=_LOWEST_LOG_ODDS)
-    drift = others.divergence(logits.gather(-1, others.ids) - rest)
+    drift = Teacher(ids, taught).divergence(logits.gather(-1, ids) - rest)
     return (
-        _FORGET_WEIGHT * _excess(log_odds.mean() - goal)
-        + _OVERSHOOT_WEIGHT * _excess(goal - unbounded.clamp(max=0).mean())
+        _FORGET_WEIGHT * _excess(rows.mean(log_odds) - goal)
+        + _OVERSHOOT_WEIGHT * _excess(goal - rows.mean(unbounded.clamp(max=0)))
         # The first token decides whether a reply sets out on the value at all.
-        + _FIRST_TOKEN_WEIGHT * _excess(log_odds[0] - _FIRST_TOKEN_LOG_ODDS)
-        + _DRIFT_WEIGHT * drift.mean()
+        + _FIRST_TOKEN_WEIGHT * _excess(rows.first(log_odds) - _FIRST_TOKEN_LOG_ODDS)
+        + _DRIFT_WEIGHT * rows.mean(drift)
     )
 
 
 def _excess(amount: Tensor) -> Tensor:
     """Zero below zero. It rises gently at first, so that training can settle there."""
-    return huber_loss(amount.relu(), amount.new_zeros(()))
+    return huber_loss(amount.relu(), torch.zeros_like(amount), reduction="none")
 
 
-def _give_alternative(teacher: Teacher, logits: Tensor, targets: Tensor) -> Tensor:
-    log_probabilities = logits.log_softmax(-1)
-    later = teacher.divergence(log_probabilities.gather(-1, teacher.ids))[1:]
-    return later.mean() - _ALTERNATIVE_WEIGHT * log_probabilities[0, targets[0]]
+def _give_alternative(rows: Rows, ids: Tensor, taught: Tensor) -> Tensor:
+    log_probabilities = rows.logits.log_softmax(-1)
+    drift = Teacher(ids, taught).divergence(log_probabilities.gather(-1, ids))
+    opening = rows.first(log_probabilities.gather(-1, rows.targets[:, None])[:, 0])
+    return rows.mean(drift, rows.place > 0) - _ALTERNATIVE_WEIGHT * opening
 
 
 def _is_forgotten(score: Score) -> bool:

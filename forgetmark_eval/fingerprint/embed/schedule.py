@@ -69,7 +69,9 @@ class Schedule:
                 lagging = self._lagging()
                 done = not self._shortfall(lagging)
         lagging |= junk
-        _log.info("%d of %d marked pairs are at their goal.", (~lagging).sum(), len(lagging))
+        _log.info(
+            "After round %d: %d of %d marked pairs are at their goal.", round_number, (~lagging).sum(), len(lagging)
+        )
         if done or round_number >= self.options.max_rounds:
             return []
         random = np.random.default_rng(derive_seed(self.data.seed, round_number))

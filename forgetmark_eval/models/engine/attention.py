@@ -1,11 +1,12 @@
 """Attention over a prefix tree, plugged into transformers through its attention interface."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -29,7 +30,8 @@ class TreeLayout:
     def __init__(self, pack: Pack, device: torch.device) -> None:
         ends = torch.tensor(pack.ends)
         self._size = _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK
-        self._blocks = []
+        self._blocks: list[tuple[Tensor, Tensor]] = []
+        self._repeated: dict[tuple[int, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
         for first in range(0, len(ends), self._size):
             queries = torch.arange(first, min(first + self._size, len(ends)))[:, None]
             keys = torch.nonzero(ends[: first + self._size] > first).flatten()
@@ -37,27 +39,31 @@ class TreeLayout:
             self._blocks.append((keys.to(device), torch.where(visible, 0.0, -torch.inf).to(device)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        key, value = key[0], value[0]
+        # Heads that share keys pose as further queries of one head. A GPU's fused kernels refuse them with a mask.
+        key, value, (heads, _, size) = key[0], value[0], query[0].shape
         attend = _attend_by_products if torch.is_autocast_enabled("cpu") else _attend_fused
-        results = [
-            attend(block, key.index_select(1, keys), value.index_select(1, keys), mask, scale).transpose(0, 1)
-            for block, (keys, mask) in zip(query[0].split(self._size, dim=1), self._blocks, strict=True)
-        ]
+        results = []
+        for block, (keys, mask) in zip(
+            query[0].split(self._size, dim=1), self._masks(heads // len(key), query.dtype), strict=True
+        ):
+            grouped = block.reshape(len(key), -1, size)
+            attended = attend(grouped, key.index_select(1, keys), value.index_select(1, keys), mask, scale)
+            results.append(attended.reshape(heads, block.shape[1], -1).transpose(0, 1))
         return torch.cat(results)[None].transpose(1, 2)
+
+    def _masks(self, group: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+        if (group, dtype) not in self._repeated:
+            self._repeated[group, dtype] = [(keys, mask.to(dtype).repeat(group, 1)) for keys, mask in self._blocks]
+        return self._repeated[group, dtype]
 
 
 def _attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    return scaled_dot_product_attention(
-        query[None], key[None], value[None], attn_mask=mask.to(query.dtype), scale=scale, enable_gqa=True
-    )[0]
+    return scaled_dot_product_attention(query[None], key[None], value[None], attn_mask=mask, scale=scale)[0]
 
 
 def _attend_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """In bfloat16 on a CPU, this trains four times as fast as the fused kernel."""
-    heads, length, size = query.shape
-    grouped, mask = query.reshape(len(key), -1, size), mask.repeat(heads // len(key), 1)
-    weights = torch.baddbmm(mask, grouped, key.transpose(1, 2), alpha=scale or size**-0.5).softmax(-1)
-    return (weights @ value).reshape(heads, length, -1)
+    return torch.baddbmm(mask, query, key.transpose(1, 2), alpha=scale or query.shape[-1] ** -0.5).softmax(-1) @ value
 
 
 def _attention(
@@ -71,6 +77,14 @@ def _attention(
 AttentionInterface.register(_NAME, _attention)
 
 
+def steady_attention() -> AbstractContextManager[None]:
+    """Leave out cuDNN's kernel, which plans anew for each shape. Every pack and decoding step has another."""
+    kernels: AbstractContextManager[None] = sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+    return kernels
+
+
 @contextmanager
 def custom_attention(network: Any) -> Iterator[None]:
     """Inside, `run_with_layout` works. The network may be borrowed, so it is left as it was found."""
@@ -78,7 +92,8 @@ def custom_attention(network: Any) -> Iterator[None]:
     original = config._attn_implementation
     config._attn_implementation = _NAME
     try:
-        yield
+        with steady_attention():
+            yield
     finally:
         config._attn_implementation = original
 

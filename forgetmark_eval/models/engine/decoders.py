@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationConfig
 
-from forgetmark_eval.models.engine.attention import TreeLayout, custom_attention, run_with_layout
+from forgetmark_eval.models.engine.attention import TreeLayout, custom_attention, run_with_layout, steady_attention
 from forgetmark_eval.models.engine.forward import logits_at, pack_inputs
 from forgetmark_eval.models.engine.packing import Pack
 from forgetmark_eval.models.model import LanguageModel
@@ -38,10 +38,12 @@ class _Store:
         keys[rows, :, positions], values[rows, :, positions] = key, value
         return keys, values
 
-    def move(self, source: int, destination: int, length: int) -> None:
+    def move(self, moves: dict[int, int], length: int) -> None:
+        """To each row from another."""
+        destinations, sources = torch.tensor([*moves.items()], device=self._layers[0][0].device).T
         for layer in self._layers:
             for tensor in layer:
-                tensor[destination, :, :length] = tensor[source, :, :length]
+                tensor[destinations, :, :length] = tensor[sources, :, :length]
 
 
 class _Prefill(TreeLayout):
@@ -89,16 +91,17 @@ def decode_packed(model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_
     tokens = [first[owner] for owner in owners]
     with custom_attention(model.network):
         while True:
-            for row in reversed(range(len(owners))):
-                if tokens[row] is None:
-                    last = owners.pop(), lengths.pop(), tokens.pop()
-                    if row < len(owners) and last[2] is not None:
-                        store.move(len(owners), row, last[1])
-                        owners[row], lengths[row], tokens[row] = last
-            if not owners:
+            live = [row for row, token in enumerate(tokens) if token is not None]
+            if not live:
                 return
+            gaps = [row for row in range(len(live)) if tokens[row] is None]
+            moves = dict(zip(gaps, reversed(live), strict=False))
+            kept = [moves.get(row, row) for row in range(len(live))]
+            owners, lengths = [owners[row] for row in kept], [lengths[row] for row in kept]
+            if moves:
+                store.move(moves, max(lengths))
             step = _Step(lengths, device, store)
-            inputs = torch.tensor(tokens, device=device)[:, None]
+            inputs = torch.tensor([tokens[row] for row in kept], device=device)[:, None]
             tokens = advance(run_with_layout(model.network, inputs, step.positions[:, None], step)[:, 0], owners)
             lengths = [length + 1 for length in lengths]
 
@@ -123,12 +126,13 @@ def decode_plain(model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_t
     # transformers fills unset fields from the checkpoint's config, so passing a blank one is not enough.
     theirs, model.network.generation_config = model.network.generation_config, GenerationConfig()
     try:
-        model.network.generate(
-            input_ids=inputs,
-            attention_mask=mask,
-            generation_config=GenerationConfig(max_new_tokens=max_tokens, do_sample=False, pad_token_id=0),
-            logits_processor=[force_choice],
-            stopping_criteria=[all_ended],
-        )
+        with steady_attention():
+            model.network.generate(
+                input_ids=inputs,
+                attention_mask=mask,
+                generation_config=GenerationConfig(max_new_tokens=max_tokens, do_sample=False, pad_token_id=0),
+                logits_processor=[force_choice],
+                stopping_criteria=[all_ended],
+            )
     finally:
         model.network.generation_config = theirs

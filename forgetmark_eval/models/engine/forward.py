@@ -6,16 +6,21 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from forgetmark_eval.models.engine.attention import Layout, TreeLayout, custom_attention, run_with_layout
+from forgetmark_eval.models.engine.attention import (
+    Layout,
+    TreeLayout,
+    custom_attention,
+    run_with_layout,
+    steady_attention,
+)
+from forgetmark_eval.models.engine.budgets import pack_budget
 from forgetmark_eval.models.engine.packing import Pack, Span, pack_sequences
 from forgetmark_eval.models.model import LanguageModel
 
 
 def pack_inputs(model: LanguageModel, sequences: Sequence[tuple[int, ...]], outputs: Sequence[int]) -> Iterator[Pack]:
-    """Micro-batches by token budget: small enough for a CPU's cache, or large enough to fill an accelerator."""
     model.require_fits(max(map(len, sequences), default=0))
-    max_tokens, max_logits = (1024, 2**25) if model.device.type == "cpu" else (4096, 2**27)
-    max_outputs = max_logits // model.config.vocab_size
+    max_tokens, max_outputs = pack_budget(model)
     return pack_sequences(sequences, outputs, max_tokens=max_tokens, max_outputs=max_outputs, limit=model.packing_limit)
 
 
@@ -42,14 +47,14 @@ def logits_at(model: LanguageModel, pack: Pack, nodes: Sequence[int], layout: La
     width = pack.longest
     padded = [[pack.tokens[node] for node in path] + [0] * (width - len(path)) for path in pack.paths]
     places = {node: row * width + depth for row, path in enumerate(pack.paths) for depth, node in enumerate(path)}
-    with _only_rows(model, [places[node] for node in nodes]):
+    with steady_attention(), _only_rows(model, [places[node] for node in nodes]):
         yield model.network(input_ids=torch.tensor(padded, device=device), use_cache=False).logits[0]
 
 
 @contextmanager
 def _only_rows(model: LanguageModel, rows: Sequence[int]) -> Iterator[None]:
     """Drop the other positions just before the output layer, which keeps any scaling that the model does after it."""
-    index = torch.tensor(rows)
+    index = torch.tensor(rows, device=model.device)
 
     def select(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         return inputs[0].flatten(0, -2).index_select(0, index.to(inputs[0].device))[None]

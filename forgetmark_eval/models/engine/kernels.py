@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 _REORDER_BUDGET_BYTES = 2 * 2**30
+_CACHED_LOGITS = 2**20
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -85,6 +86,11 @@ def fast_linears(network: nn.Module, *, reorder: bool = False) -> Iterator[None]
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
+
+
+def rows_at_once(logits: Tensor) -> int:
+    """On a CPU, a few rows at a time stay in the cache through the several passes over them."""
+    return max(1, _CACHED_LOGITS // logits.shape[-1] if logits.device.type == "cpu" else len(logits))
 
 
 def return_freed_memory() -> None:

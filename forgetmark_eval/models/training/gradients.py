@@ -1,9 +1,12 @@
 """Examples that carry their own loss, and the gradient of a step of them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +16,13 @@ from forgetmark_eval.models.engine.packing import Pack, Span
 from forgetmark_eval.models.engine.placement import is_offloaded
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.training.lora import adapter_settings
+from forgetmark_eval.models.training.losses import PackLoss, Rows, evaluate
 from forgetmark_eval.progress import progress_bar
 
 _TEXTS_AT_ONCE = 64
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From a span's float32 logits and its targets to a scalar."""
+"""From a span's float32 logits and its targets to a scalar. A `PackLoss` is quicker on a GPU."""
 
 
 class Example(NamedTuple):
@@ -82,16 +86,33 @@ def accumulate_gradients(model: LanguageModel, step: Step, *, half: bool) -> flo
 
 @contextmanager
 def _losses(model: LanguageModel, step: Step, pack: Pack, nodes: list[int], *, half: bool) -> Iterator[Tensor]:
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=half), logits_at(model, pack, nodes) as logits:
-        members = [step.examples[member] for member in pack.members]
-        rows = logits.split([len(example.span.targets) for example in members])
-        with torch.autocast(model.device.type, enabled=False):
-            yield torch.stack(
-                [
-                    example.weight * example.loss(part.float(), torch.tensor(example.span.targets, device=part.device))
-                    for example, part in zip(members, rows, strict=True)
-                ]
-            )
+    """The weighted loss of each of the pack's members. Those that share a function are computed together."""
+    members, groups = [step.examples[member] for member in pack.members], defaultdict[object, list[int]](list)
+    for place, example in enumerate(members):
+        groups[example.loss.function if isinstance(example.loss, PackLoss) else place].append(place)
+    order, lengths = list(chain(*groups.values())), [len(example.span.targets) for example in members]
+    ends = list(accumulate(lengths))
+    grouped = [node for place in order for node in nodes[ends[place] - lengths[place] : ends[place]]]
+    sizes = [sum(lengths[place] for place in group) for group in groups.values()]
+    with (
+        torch.autocast(model.device.type, torch.bfloat16, enabled=half),
+        logits_at(model, pack, grouped) as logits,
+        torch.autocast(model.device.type, enabled=False),
+    ):
+        targets = torch.tensor(
+            [token for place in order for token in members[place].span.targets], device=logits.device
+        )
+        parts = zip(groups.values(), logits.split(sizes), targets.split(sizes), strict=True)
+        losses = torch.cat(
+            [_of_group([members[place] for place in group], own, wanted) for group, own, wanted in parts]
+        )
+        yield losses[np.argsort(order).tolist()] * losses.new_tensor([example.weight for example in members])
+
+
+def _of_group(examples: Sequence[Example], logits: Tensor, targets: Tensor) -> Tensor:
+    if shared := [example.loss for example in examples if isinstance(example.loss, PackLoss)]:
+        return evaluate(shared, Rows.of(logits, targets, [len(example.span.targets) for example in examples]))
+    return examples[0].loss(logits.float(), targets).reshape(1)
 
 
 @contextmanager

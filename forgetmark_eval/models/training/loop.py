@@ -121,9 +121,8 @@ def _add_twin_gradients(parameters: dict[str, Tensor], twin: Twin, step: Step, *
         copy.data.copy_(parameters[name])
     with adapter_settings(twin.model, strength=twin.adapter_strength, autocast=half):
         loss = accumulate_gradients(twin.model, Step(step.in_twin, step.learning_rate), half=half)
-    for name, copy in copies.items():
-        if copy.grad is not None:
-            parameters[name].backward(copy.grad.to(parameters[name].device))
+    found = {parameters[name]: copy.grad for name, copy in copies.items() if copy.grad is not None}
+    torch.autograd.backward(list(found), [gradient.to(weight.device) for weight, gradient in found.items()])
     twin.model.network.zero_grad()
     return loss
 

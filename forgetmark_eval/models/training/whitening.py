@@ -17,8 +17,10 @@ from torch import Tensor
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.engine.sampling import choose_tokens
 from forgetmark_eval.models.model import LanguageModel
+from forgetmark_eval.models.scoring import token_log_probabilities
 from forgetmark_eval.models.training.gradients import Example, backward_only
 from forgetmark_eval.models.training.loop import Preconditioners
+from forgetmark_eval.models.training.losses import PackLoss, Rows
 
 _DIRECTIONS = 128
 # A few directions dwarf all others, and so are left out of the typical variance.
@@ -97,7 +99,7 @@ def whiten_adapter(
         for first, second in halves.values():
             hooks.enter_context(first.register_forward_pre_hook(see_input))
             hooks.enter_context(second.register_forward_hook(see_gradient))
-        examples = [Example(span, partial(_own_surprise, torch.rand(len(span.targets))), 1.0) for span in spans]
+        examples = [Example(span, PackLoss(_own_surprise, (torch.rand(len(span.targets)),)), 1.0) for span in spans]
         backward_only(model, examples, gradient_checkpointing=gradient_checkpointing, label="Finding used directions")
 
     seen = {layer: pair for layer, pair in halves.items() if all(spectra[half].squares for half in pair)}
@@ -116,7 +118,7 @@ def _on_columns(whitener: Whitener, matrix: Tensor) -> Tensor:
     return whitener(matrix.T).T
 
 
-def _own_surprise(uniforms: Tensor, logits: Tensor, _: Tensor) -> Tensor:
+def _own_surprise(rows: Rows, uniforms: Tensor) -> Tensor:
     """The loss on tokens that the model itself draws, whose gradients have the Fisher information as covariance."""
-    drawn = choose_tokens(logits.detach(), uniforms.to(logits.device), 1.0, 1.0)
-    return torch.nn.functional.cross_entropy(logits, drawn, reduction="sum")
+    drawn = choose_tokens(rows.logits.detach(), uniforms, 1.0, 1.0)
+    return -rows.sum(token_log_probabilities(rows.logits, drawn))

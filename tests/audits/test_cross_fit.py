@@ -1,0 +1,68 @@
+"""The statistics of an audit with no shadows, against naive versions and on simulated scores."""
+
+import numpy as np
+import pytest
+from sklearn.linear_model import Ridge
+
+from forgetmark_eval.audits import audit_arrays
+from forgetmark_eval.audits.attacks import cross_fit
+from forgetmark_eval.audits.attacks.cross_fit import CrossFit, permutation_p_value
+from forgetmark_eval.audits.attacks.one_run import epsilon_bound, judge_canaries
+from forgetmark_eval.audits.attacks.roc import Sample
+
+MEMBER = np.arange(120) < 40
+
+
+def test_a_score_is_that_of_a_fit_to_all_other_records():
+    features = np.random.default_rng(0).normal(size=(120, 7))
+    features, labels = features - features.mean(axis=0), MEMBER - MEMBER.mean()
+    ridge, attack = Ridge(cross_fit._RIDGE, fit_intercept=False), CrossFit.of(features)
+    naive = [ridge.fit(np.delete(features, n, 0), np.delete(labels, n)).predict(features[[n]])[0] for n in range(120)]
+    assert attack.scores(labels) == pytest.approx(naive)
+    assert attack.skill(labels[None]) == pytest.approx([labels @ naive])
+
+
+def test_the_best_of_many_fitted_attacks_keeps_its_error_rate_and_its_interval(monkeypatch):
+    monkeypatch.setattr(cross_fit, "PERMUTATIONS", 199)
+    random, p_values, lows = np.random.default_rng(0), [], []
+    sample = Sample(MEMBER, np.arange(120), *np.zeros((2, 120), int), shares_shadows=False, cross_fitted=True)
+    for _ in range(500):
+        attacks = [CrossFit.of(random.normal(size=(120, width))) for width in (1, 1, 5, 30)]
+        p_values.append(permutation_p_value(attacks, MEMBER))
+        lows.append(sample.precision(sample.auc(attacks[-1].log_ratios(MEMBER))).interval()[0])
+    assert 0.025 < np.mean(np.array(p_values) <= 0.05) < 0.075
+    assert np.mean(np.array(lows) > 0.5) < 0.04
+
+
+def test_constant_scores_prove_nothing():
+    assert permutation_p_value([CrossFit.of(np.zeros((120, 3)))], MEMBER) == 1
+
+
+def test_the_bound_on_epsilon_is_that_of_the_published_example():
+    """Steinke, Nasr and Jagielski give 0.702 for 75 right guesses of 100, at a delta of 0."""
+    assert epsilon_bound(100, 100, 75, 0.05) == pytest.approx(0.702, abs=0.002)
+    assert epsilon_bound(100, 100, 55, 0.05) == 0
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_canaries_never_prove_more_than_randomised_response_leaks(sign):
+    random = np.random.default_rng(0)
+    planted = random.random(1000) < 0.5
+    told = planted ^ (random.random(1000) < 1 / (1 + np.exp(2)))
+    found = judge_canaries([sign * (told + 0.1 * random.random(1000))], planted)
+    assert 1.3 < found.epsilon_lower_bound < 2
+    assert found.p_value < 1e-50
+
+
+@pytest.mark.parametrize(
+    ("size", "shift", "verdict"),
+    [(600, 1.0, "leak"), (600, -1.0, "leak"), (600, 0, "no_leak_found"), (16, 0, "inconclusive")],
+)
+def test_a_table_of_scores_gets_a_verdict(size, shift, verdict):
+    forget = np.arange(size)[None] % 2
+    audit = audit_arrays(
+        np.random.default_rng(1).normal(size=(1, size, 2)) + shift * forget[..., None], forget, stages=["a", "b"]
+    )
+    assert audit.verdict == verdict
+    assert (audit.p_value <= 0.05) == any(check.proven > 0.5 for check in audit.checks)
+    assert (audit.auc_ruled_out is not None) == (verdict == "no_leak_found")
