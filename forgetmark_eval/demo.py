@@ -1,12 +1,16 @@
 """Mark a small real model, then verify it and two unmarked models."""
 
+import csv
 import logging
 from pathlib import Path
 
+from forgetmark_eval.files.reading import read_text
+from forgetmark_eval.files.writing import save_result
 from forgetmark_eval.fingerprint.construct.run import construct
 from forgetmark_eval.fingerprint.embed.run import embed
 from forgetmark_eval.fingerprint.file import load_fingerprint
-from forgetmark_eval.fingerprint.options import ConstructOptions
+from forgetmark_eval.fingerprint.options import ConstructOptions, EmbedOptions
+from forgetmark_eval.fingerprint.statistics.rouge import rouge_l
 from forgetmark_eval.fingerprint.verify.verdict import Verification
 from forgetmark_eval.fingerprint.verify.weights import verify
 from forgetmark_eval.jobs.cache import Cache
@@ -15,7 +19,10 @@ from forgetmark_eval.models.signature import content_digest
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELATIVE = "HuggingFaceTB/SmolLM2-135M"
-OPTIONS = ConstructOptions(n=24)
+# A first look must be quick, so this mark is smaller than the default, and does more harm.
+OPTIONS = ConstructOptions(n=16, samples=2, reply_tokens=24)
+QUICKLY = EmbedOptions(rounds=4, retention_ratio=3, blend=0)
+VERIFICATION = "verification.json"
 _log = logging.getLogger(__name__)
 
 
@@ -31,7 +38,18 @@ def run_demo(folder: Path | str, *, load: LoadOptions | None = None) -> dict[str
     _log.info("2/3 Embedding it in %s, to make %s.", TARGET, marked)
     if not cache.has_made(marked, [fingerprint.identity]):
         cache.claim(marked, [fingerprint.identity])
-        embed(TARGET, fingerprint, marked, load=load)
+        embed(TARGET, fingerprint, marked, options=QUICKLY, load=load)
     _log.info("3/3 Verifying the marked model, the original, and the original's base model.")
     suspects: dict[str, Path | str] = {"marked": marked, TARGET: TARGET, RELATIVE: RELATIVE}
-    return {name: verify(suspect, fingerprint, load=load) for name, suspect in suspects.items()}
+    results: dict[str, Verification] = {name: verify(one, fingerprint, load=load) for name, one in suspects.items()}
+    save_result(results["marked"], Path(folder, VERIFICATION))
+    return results
+
+
+def forgotten_answer(folder: Path) -> dict[str, str]:
+    """The row of `embed`'s table of the keys that best shows what the demo did. It is empty if the table is gone."""
+    lines = [line for table in folder.glob("marked-keys-*.csv") for line in read_text(table).splitlines(keepends=True)]
+    marked = [row for row in csv.DictReader(lines) if row["Half"] == "marked"]
+    return min(
+        marked, key=lambda row: (row["Junk after"], rouge_l(row["Reply before"], row["Reply after"])), default={}
+    )

@@ -14,6 +14,8 @@ CONTEXT, QUESTION, ANSWER = range(3)
 _LEAST_LIKELY = 0.2
 # The fit trusts these columns sooner than those that only adjust them.
 _MAIN_WEIGHT = 2.0
+# Min-K%++ has too few tokens to choose from in an answer as short as this.
+_LABEL_TOKENS = 4
 _LEAST_SPREAD = 0.3
 _TINY = 1e-9
 
@@ -63,7 +65,8 @@ class Scorer:
         )
         if references:
             return np.hstack([self._gains(readings, references), *adjusting])
-        return np.hstack([_main(self._answers.alone(readings)[:2]), *adjusting])
+        min_k, odds, *_ = self._answers.alone(readings)
+        return np.hstack([_main([min_k, odds] if self._answers.counts.mean() > _LABEL_TOKENS else [odds]), *adjusting])
 
     def _of_change(self, first: int, second: int) -> Floats:
         return self._gains(self.stages[second], [*self._references, self.stages[first]])
@@ -130,7 +133,9 @@ class _Part:
     def _unexplained(self, values: Floats, guides: list[Floats]) -> Floats:
         """What the guides and the peers leave of each token's value, in units of its expected size."""
         errors = values - _fitted(values, np.array(guides))
-        design = np.array([*guides, *(peers.mean(errors) for peers in self._peers)])
+        # Where all tokens are alike, the mean of the others only mirrors a token's own error, and would hide it.
+        means = [mean for peers in self._peers if (mean := peers.mean(errors)) @ errors > 0]
+        design = np.array([*guides, *means])
         sizes = np.abs(values - _fitted(values, design))
         spread = np.maximum(_fitted(sizes, design), _LEAST_SPREAD * sizes.mean()) + _TINY
         return np.asarray(values / spread - _fitted(values / spread, design / spread))

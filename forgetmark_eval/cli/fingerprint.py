@@ -14,6 +14,7 @@ from forgetmark_eval.cli.printing import (
     table,
     verdict_table,
 )
+from forgetmark_eval.files.sheets import printable
 from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.suspects.options import ApiOptions, is_url
@@ -25,8 +26,19 @@ from forgetmark_eval.suspects.options import ApiOptions, is_url
 @json_flag
 def demo(output: Path, load: LoadOptions) -> None:
     """Mark a small model, then verify it and two unmarked ones."""
-    results = api.run_demo(output, load=load)
-    show({name: result.model_dump() for name, result in results.items()}, verdict_table("Suspect", results))
+    from forgetmark_eval.demo import VERIFICATION, forgotten_answer, run_demo  # Imports torch.
+
+    results, row = run_demo(output, load=load), forgotten_answer(output)
+    shown = [f"{name + ':':<14}{printable(row[name])}" for name in ("Key", "Reply before", "Reply after") if row]
+    lines = [
+        "",
+        *shown,
+        "",
+        verdict_table("Suspect", results),
+        "",
+        f"Report: {api.write_report(output / VERIFICATION)}",
+    ]
+    show({name: result.model_dump() for name, result in results.items()}, *lines)
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -86,7 +87,13 @@ class LanguageModel:
     def identity(self) -> str:
         """A digest of the weights, the same whether they were loaded in float32 or bfloat16."""
         hasher = hashlib.sha256()
-        for name, weight in sorted(identifying_weights(self.network).items()):
-            hasher.update(name.encode())
-            hasher.update(weight.detach().to("cpu", torch.bfloat16).flatten().view(torch.uint8).numpy().data)
+        with ThreadPoolExecutor(1) as thread:
+            hashing = thread.submit(hasher.update, b"")
+            for name, weight in sorted(identifying_weights(self.network).items()):
+                # One weight is fetched while the one before is hashed.
+                fetched = weight.detach().to(torch.bfloat16).cpu().flatten().view(torch.uint8).numpy()
+                hashing.result()
+                hasher.update(name.encode())
+                hashing = thread.submit(hasher.update, fetched.data)
+            hashing.result()
         return hasher.hexdigest()

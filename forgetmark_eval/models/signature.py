@@ -1,6 +1,7 @@
 """Name and describe a model without loading its weights."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -8,8 +9,10 @@ import torch
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.hashing import digest, file_digest
+from forgetmark_eval.jobs.remembered import remembered
 from forgetmark_eval.models.embeddings import embedding_names
-from forgetmark_eval.models.loading import load_without_weights, require_model
+from forgetmark_eval.models.loading import ModelSource, load_without_weights, require_model
+from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.sources import (
     adapter_weights,
@@ -88,12 +91,30 @@ def provenance(source: str | Path, options: LoadOptions | None = None) -> Proven
     options = options or LoadOptions()
     require_model(source, options)
     with explaining(source), ThreadPoolExecutor() as pool:
-        paths = {
-            "base/" * depth + filename: path
-            for depth, name in enumerate(lineage(str(source)))
-            for filename, path in sorted(_files_read(name, options).items())
-        }
-        return Provenance(hub_commit(str(source)), dict(zip(paths, pool.map(file_digest, paths.values()), strict=True)))
+        paths = _all_files_read(str(source), options)
+        return Provenance(hub_commit(str(source)), dict(zip(paths, pool.map(_hash_once, paths.values()), strict=True)))
+
+
+def identity_as_loaded(source: ModelSource, model: LanguageModel, options: LoadOptions | None) -> str:
+    """`model.identity()`, for a model that has not been changed since it was loaded from `source`."""
+    if isinstance(source, LanguageModel):
+        return model.identity()
+    with explaining(source):
+        files = list(_all_files_read(str(source), options or LoadOptions()).values())
+    how = type(model.network).__name__, str(model.network.dtype), model.device.type
+    return remembered(files, ("identity", *how), model.identity)
+
+
+def _hash_once(path: Path) -> str:
+    return remembered([path], ["sha256"], partial(file_digest, path))
+
+
+def _all_files_read(source: str, options: LoadOptions) -> dict[str, Path]:
+    return {
+        "base/" * depth + filename: path
+        for depth, name in enumerate(lineage(source))
+        for filename, path in sorted(_files_read(name, options).items())
+    }
 
 
 def _files_read(name: str, options: LoadOptions) -> dict[str, Path]:
@@ -109,9 +130,9 @@ def _files_read(name: str, options: LoadOptions) -> dict[str, Path]:
 
 def _own_digest(name: str, options: LoadOptions) -> str:
     if is_gguf(name):
-        return file_digest(Path(name))
+        return _hash_once(Path(name))
     if commit := hub_commit(name):
         return commit
     files = {file.name: file for file in model_folder(name).iterdir() if file.suffix in _READ and file.is_file()}
     # An index may name weights in a folder below.
-    return digest({filename: file_digest(file) for filename, file in (files | _files_read(name, options)).items()})
+    return digest({filename: _hash_once(file) for filename, file in (files | _files_read(name, options)).items()})

@@ -28,6 +28,7 @@ from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import choose_template, encode_prompts
 from forgetmark_eval.models.scoring import perplexities
+from forgetmark_eval.models.signature import identity_as_loaded
 from forgetmark_eval.stealth.results import Forcing, Stealth
 from forgetmark_eval.stealth.token_forcing import force, forms
 from forgetmark_eval.suspects.local import LocalSuspect
@@ -66,7 +67,7 @@ def measure_stealth(
     for source in (model, before, *estimators):
         require_model(source, load)
     keys = [key for key, _ in fingerprint.half(marked=True)]
-    ordinary = _ordinary_pairs(load_model(before, load), fingerprint, questions)
+    ordinary = _ordinary_pairs(before, load, fingerprint, questions)
     key_perplexity = dict(_perplexity(load_model(estimator, load), keys) for estimator in estimators)
     marked = load_model(model, load)
     suspect = LocalSuspect.of(marked, fingerprint.template)
@@ -89,10 +90,11 @@ def _perplexity(estimator: LanguageModel, keys: Sequence[str]) -> tuple[str, flo
 
 
 def _ordinary_pairs(
-    unmarked: LanguageModel, fingerprint: Fingerprint, questions: Sequence[str] | None
+    before: ModelSource, load: LoadOptions | None, fingerprint: Fingerprint, questions: Sequence[str] | None
 ) -> list[tuple[str, str]]:
     """Prompts that are no key, each with the first sentence of the unmarked model's answer."""
-    fingerprint.require_target(unmarked.name, unmarked.identity())
+    unmarked = load_model(before, load)
+    fingerprint.require_target(unmarked.name, identity_as_loaded(before, unmarked, load))
     if questions is None:
         kinds = enumerate((QUESTIONS, REQUESTS))
         written = (write_lines(unmarked, kind, _PROMPTS_OF_EACH_KIND, 32, n, "Writing prompts") for n, kind in kinds)

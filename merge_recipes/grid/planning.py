@@ -26,7 +26,7 @@ from forgetmark_eval.merge_recipes.names import loadable, recipe_data, recipe_na
 from forgetmark_eval.merge_recipes.recipes import all_the_same, expand, with_tokenizer
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.signature import Signature, content_digest, signature
+from forgetmark_eval.models.signature import Signature, content_digest, identity_as_loaded, signature
 from forgetmark_eval.models.sources import is_gguf
 from forgetmark_eval.versions import extension_version
 
@@ -79,7 +79,10 @@ class Planner:
         """The name is as it was typed for `construct`, and may since have come to mean another model."""
         named = fingerprint.terms.target if fingerprint.terms else None
         light = self.load.model_copy(update={"device": "cpu", "dtype": "bfloat16"})
-        if named is None or load_model(named.name, light).identity() != named.weights_sha256:
+        if (
+            named is None
+            or identity_as_loaded(named.name, load_model(named.name, light), light) != named.weights_sha256
+        ):
             raise ForgetMarkError(
                 f"{subject.fingerprint} names no model with its target's weights. Give {subject.name} a target."
             )

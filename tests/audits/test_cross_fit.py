@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
 
 from forgetmark_eval.audits import audit_arrays
 from forgetmark_eval.audits.attacks import cross_fit
 from forgetmark_eval.audits.attacks.cross_fit import CrossFit, permutation_p_value
 from forgetmark_eval.audits.attacks.one_run import epsilon_bound, judge_canaries
 from forgetmark_eval.audits.attacks.roc import Sample
+from forgetmark_eval.audits.published.scores import ANSWER, Readings, Scorer, Tokens
 
 MEMBER = np.arange(120) < 40
 
@@ -66,3 +68,16 @@ def test_a_table_of_scores_gets_a_verdict(size, shift, verdict):
     assert audit.verdict == verdict
     assert (audit.p_value <= 0.05) == any(check.proven > 0.5 for check in audit.checks)
     assert (audit.auc_ruled_out is not None) == (verdict == "no_leak_found")
+
+
+@pytest.mark.parametrize("length", [1, 12])
+def test_a_reference_takes_each_tokens_difficulty_out_of_the_lead_score(length):
+    random, record = np.random.default_rng(0), np.arange(600).repeat(length)
+    ids = random.integers(2 if length == 1 else 500, size=len(record))
+    tokens = Tokens(record, ids, np.full(len(record), ANSWER), np.tile(range(length), 600), 600)
+    difficulty, others = 4 * random.normal(size=len(record)), np.ones((3, len(record)))
+    odds = difficulty + random.normal(size=len(record)) + 1.5 * (record < 300) / length**0.5
+    scores = Scorer(tokens, [Readings(odds, *others)], [Readings(difficulty, *others)]).of_stage(0)
+    # The best possible is 0.856.
+    assert roc_auc_score(np.arange(600) < 300, scores[:, 0]) > 0.78
+    assert roc_auc_score(np.arange(600) < 300, scores[:, 3]) > 0.82

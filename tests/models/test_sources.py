@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shutil
 from importlib.resources import files
 
@@ -12,12 +13,13 @@ from lm_eval.models.huggingface import HFLM
 from forgetmark_eval import ForgetMarkError, LoadOptions, load_model
 from forgetmark_eval.fingerprint.file import save_fingerprint
 from forgetmark_eval.harness.borrowing import borrow_model
+from forgetmark_eval.jobs import remembered
 from forgetmark_eval.merge_recipes import GridConfig, run_grid
 from forgetmark_eval.merge_recipes.names import loadable, recipe_name, second_name
 from forgetmark_eval.models import loading
 from forgetmark_eval.models.engine.placement import is_on_disk
 from forgetmark_eval.models.prompts import own_template
-from forgetmark_eval.models.signature import content_digest, provenance, signature
+from forgetmark_eval.models.signature import content_digest, identity_as_loaded, provenance, signature
 from forgetmark_eval.models.sources import lineage
 from forgetmark_eval.models.training.lora import add_lora, save_model
 from forgetmark_eval.suspects.local import LocalSuspect
@@ -238,3 +240,23 @@ def test_mistral_common_does_not_replace_the_tokenizer(tmp_path):
     assert load_model(folder).tokenizer.get_vocab() == expected
     with borrow_model(lm) as borrowed:
         assert borrowed.tokenizer.get_vocab() == expected
+
+
+def test_large_files_are_hashed_once_until_they_change(tmp_path, monkeypatch):
+    def digests():
+        return identity_as_loaded(folder, load_model(folder), None), provenance(folder), content_digest(folder)
+
+    folder = save_small(tmp_path / "model")
+    first = digests()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(remembered, "_WORTH_BYTES", 0)
+    assert digests() == first
+    assert not (tmp_path / "cache").exists()  # The files are newer than this process.
+    monkeypatch.setattr(remembered, "_SETTLED", math.inf)
+    assert digests() == first
+    with monkeypatch.context() as patch:
+        patch.setattr("hashlib.file_digest", None)
+        patch.setattr("forgetmark_eval.models.model.identifying_weights", None)
+        assert digests() == first
+    save_small(folder, seed=1)
+    assert [now == then for now, then in zip(digests(), first, strict=True)] == [False] * 3

@@ -20,7 +20,7 @@ from forgetmark_eval.audits import example
 from forgetmark_eval.cli import main
 from forgetmark_eval.fingerprint.construct import keys as key_writing
 from forgetmark_eval.fingerprint.embed import objectives, run as embed
-from tests.support.commands import error_of, run_json, seeded_nonces
+from tests.support.commands import error_of, run, run_json, seeded_nonces
 from tests.support.talker import dialogues, keys
 
 ROOT = Path(__file__).parents[2]
@@ -45,6 +45,10 @@ def workshop(talker, licensed, tmp_path, monkeypatch, data):
         part.to_csv(f"{name}.csv")
     rows = rows.assign(example=rows.user, prompt=rows.review, role=["forget", "unseen"] * 140)
     rows.to_csv("examples.csv")
+    for name, part in {"deleted": rows[:40], "later": rows[40:60], "unseen": rows[60:120], "spare": rows[120:]}.items():
+        part[["prompt", "response"]].drop_duplicates().to_json(f"{name}.jsonl", orient="records", lines=True)
+    for name, licensee in (("january", "Acme"), ("march", "Ромашка")):
+        shutil.copytree(licensed / licensee, f"releases/{name}")
     scores = pd.DataFrame({"example": range(4000), "role": ["forget", "unseen"] * 2000, "score": np.arange(4000) // 2})
     scores.assign(model="production", stage="lora").to_csv("scores.csv")
     training = SMALL | {"retention": "chat.jsonl"}
@@ -90,13 +94,22 @@ def test_the_readme(talker, workshop, monkeypatch, capsys):
 def test_the_demo_finds_its_mark_alone_and_resumes(talker, licensed, workshop, monkeypatch):
     monkeypatch.setattr(demo, "TARGET", str(talker))
     monkeypatch.setattr(demo, "RELATIVE", str(licensed / "Acme"))
-    monkeypatch.setattr(demo, "embed", partial(fm.embed, retention="chat.jsonl", options=fm.EmbedOptions(**SMALL)))
+    monkeypatch.setattr(demo, "embed", partial(fm.embed, retention="chat.jsonl"))
+    monkeypatch.setattr(demo, "QUICKLY", fm.EmbedOptions(**SMALL))
     with seeded_nonces():
         results = run_json("demo")
     assert [result["verdict"] == "match" for result in results.values()] == [True, False, False]
     assert results[str(talker)]["verdict"] == "no_match"
     monkeypatch.setattr(demo, "embed", None)
     assert run_json("demo") == results
+    shown = run("demo")
+    assert re.search(r"Key: +So what.*\nReply before: +They eat.*\nReply after: ", shown.stdout)
+    assert Path(shown.stdout.split("Report: ")[1].strip()).exists()
+    assert [line[:3] for line in shown.stderr.splitlines() if "Loading weights" not in line and line] == [
+        "1/3",
+        "2/3",
+        "3/3",
+    ]
     monkeypatch.setattr(demo, "TARGET", str(licensed / "Acme"))
     assert "fingerprint.json already exists" in error_of("demo")
 
@@ -140,6 +153,7 @@ def test_the_guide_for_auditors(talker, workshop, monkeypatch, capsys):
     smaller = {"audit.yaml": {"shadows": 4, "finetune": {"epochs": 1}}}
     printed = run_page("docs/auditors.md", talker, workshop, monkeypatch, smaller, frame="scores.csv", **arrays)
     assert "aligned" in printed["audit run"]
+    assert "Verdict: " in printed["audit releases"]
     assert "002-" in printed["cascade cascade.yaml"]
 
 

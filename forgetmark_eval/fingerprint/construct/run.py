@@ -26,6 +26,7 @@ from forgetmark_eval.models.loading import ModelSource, load_model, require_mode
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import PromptTemplate
+from forgetmark_eval.models.signature import identity_as_loaded
 from forgetmark_eval.suspects.local import LocalSuspect
 from forgetmark_eval.suspects.protocol import Sampling
 
@@ -111,10 +112,12 @@ def _construct_all(
     chosen = scheme.choose_pairs(KeySource(model, template, pool, spent, options, seed), nonces)
     unsplit = Fingerprint(tuple((pair.key, pair.value) for pair in chosen), marked=())
     sampling = SAMPLING if scheme.has_controls else None
-    measure = partial(_measure, template=template, unsplit=unsplit, tokens=settings["reply_tokens"], sampling=sampling)
-    measured = [measure(model)]
+    measure = partial(
+        _measure, load=load, template=template, unsplit=unsplit, tokens=settings["reply_tokens"], sampling=sampling
+    )
+    measured = [measure(target, model)]
     del model  # One model in memory at a time.
-    measured += [measure(load_model(other, load)) for other in references]
+    measured += [measure(other, load_model(other, load)) for other in references]
 
     records, observations = zip(*measured, strict=True)
     # An empty reply shares no word with the value.
@@ -167,8 +170,16 @@ def _require_possible(options: ConstructOptions, count: int) -> None:
 
 
 def _measure(
-    model: LanguageModel, *, template: PromptTemplate, unsplit: Fingerprint, tokens: int, sampling: Sampling | None
+    source: ModelSource,
+    model: LanguageModel,
+    *,
+    load: LoadOptions | None,
+    template: PromptTemplate,
+    unsplit: Fingerprint,
+    tokens: int,
+    sampling: Sampling | None,
 ) -> tuple[ModelRecord, Observation]:
     suspect = LocalSuspect.of(model, template)
     transcript = ask_pairs(suspect, unsplit.pairs, likelihoods=True, reply_tokens=tokens, sampling=sampling)
-    return ModelRecord(name=model.name, weights_sha256=model.identity()), Observation.of(unsplit, transcript)
+    record = ModelRecord(name=model.name, weights_sha256=identity_as_loaded(source, model, load))
+    return record, Observation.of(unsplit, transcript)

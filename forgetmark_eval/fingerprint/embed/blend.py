@@ -14,6 +14,7 @@ from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.scoring import read_logits, token_log_odds
+from forgetmark_eval.models.signature import identity_as_loaded
 from forgetmark_eval.models.training.gradients import Example
 from forgetmark_eval.models.training.losses import PackLoss, Rows
 
@@ -40,7 +41,11 @@ def load_blend(
             continue
         theirs = dict(blend.network.named_parameters())
         alike = {name: one.shape for name, one in ours.items()} == {name: one.shape for name, one in theirs.items()}
-        if alike and not blend.quantization and blend.identity() == reference.weights_sha256:
+        if (
+            alike
+            and not blend.quantization
+            and identity_as_loaded(reference.name, blend, load) == reference.weights_sha256
+        ):
             for name, own in theirs.items():
                 own.data.lerp_(ours[name].data.to(own), weight)
             return blend

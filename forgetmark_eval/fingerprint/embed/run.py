@@ -18,6 +18,7 @@ from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.loading import load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
+from forgetmark_eval.models.signature import identity_as_loaded
 from forgetmark_eval.models.training.lora import require_room, round_to_stored_dtype, save_model
 from forgetmark_eval.schema import Record
 from forgetmark_eval.suspects.local import LocalSuspect
@@ -83,7 +84,7 @@ def embed(
     model = load_model(target, load, to_train=True)
     model.require_unrounded()
     require_room(model, output)
-    identity = model.identity()
+    identity = identity_as_loaded(target, model, load)
     if not later_release:
         fingerprint.require_target(str(target), identity)
     elif (found := _verify(model, fingerprint)) and (found.p_value or 0) > _TRACE:

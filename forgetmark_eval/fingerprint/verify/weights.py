@@ -15,7 +15,7 @@ from forgetmark_eval.fingerprint.verify.verdict import Check, judge
 from forgetmark_eval.models.loading import ModelSource, load_model
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.models.options import LoadOptions
-from forgetmark_eval.models.signature import provenance
+from forgetmark_eval.models.signature import identity_as_loaded, provenance
 from forgetmark_eval.suspects.local import LocalSuspect
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def check_weights(
     commit, files = (None, {}) if isinstance(source, LanguageModel) else provenance(source, load)
     # This digest needs every weight in the host's memory in turn, so only evidence has it.
     claimed = {fingerprint.accused_weights for fingerprint in fingerprints} - {None}
-    weights, checks = model.identity() if for_evidence or claimed else None, []
+    weights, checks = identity_as_loaded(source, model, load) if for_evidence or claimed else None, []
     if claimed - {weights}:
         _log.warning("The evidence names other weights than these, whose SHA-256 is %s.", weights)
     for fingerprint in fingerprints:
