@@ -63,10 +63,10 @@ def train(model):
     """A step of `embed`'s size, and then saving."""
     import tempfile
 
-    from forgetmark_eval.models.scoring import mean_nll
     from forgetmark_eval.models.training.gradients import Example, Step
     from forgetmark_eval.models.training.loop import train_steps
     from forgetmark_eval.models.training.lora import add_lora, round_to_stored_dtype, save_model
+    from forgetmark_eval.models.training.losses import mean_nll
 
     adapted = add_lora(model, rank=16, seed=0)
     train_steps(model, [Step([Example(span, mean_nll, 1.0) for span in spans(12, 34, 18)], 1e-4)])

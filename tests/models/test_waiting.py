@@ -1,10 +1,14 @@
 """A GPU idles whenever the host reads a result. The reads can be counted on a CPU, and must not grow with the work."""
 
+import json
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from benchmarks import gpu
 from forgetmark_eval import load_model
 from forgetmark_eval.audits.data import Item
 from forgetmark_eval.audits.unlearning.releases import Release
@@ -110,3 +114,20 @@ def test_budgets_follow_the_devices_memory(model, monkeypatch):
         assert len(generate(model, prompts(3), Decoding(2))) == len(score(model, spans(3))) == 3
     assert [4 * size for size in found[1]] == list(found[2])
     assert (found[0], found[3][::2]) == ((512, 1, 1), (16_384, 4096))
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
+    gpu.main(["--shape", "tiny", "--scale", "0.01"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [len(row.get("times_as_fast", ())) for row in rows] == [2] * 6 + [0]
+
+
+def test_samples_that_agree_are_computed_once_and_are_those_of_separate_runs(model):
+    asked, rows = [prompt for prompt in prompts(3) for _ in range(8)], []
+    decoding = Decoding(6, temperature=0.3, seed=tuple(range(24)), end_ids=frozenset(range(0, 320, 9)))
+    with model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[..., 0].numel())):
+        together = generate(model, asked, decoding)
+    apart = [generate(model, [prompt], replace(decoding, seed=(n,)))[0] for n, prompt in enumerate(asked)]
+    assert [reply.tokens for reply in together] == [reply.tokens for reply in apart]
+    fed = {(prompt, *reply.tokens[:end]) for prompt, reply in zip(asked, apart, strict=True) for end in range(6)}
+    assert 3 * 6 < sum(rows) == len(fed) < sum(len(reply.tokens) for reply in apart)

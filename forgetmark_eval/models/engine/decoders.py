@@ -1,6 +1,8 @@
 """Two ways to feed chosen tokens back into a network: our own key-value store, or transformers' `generate`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,31 +81,54 @@ class _Step:
         return result.reshape(rows, heads, 1, -1)
 
 
+class _Branch(NamedTuple):
+    """Replies that are the same so far. They take one row, and are computed once."""
+
+    owners: list[int]
+    row: int
+    """The row that holds its keys and values."""
+    length: int
+    token: int = 0
+    """The next one to feed."""
+
+
 def decode_packed(model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_tokens: int, advance: Advance) -> None:
-    device = model.device
-    lengths = [len(prompt) for prompt in prompts]
-    store = _Store(len(prompts), max(lengths) + max_tokens)
-    first: dict[int, int | None] = {}
-    for pack in pack_inputs(model, prompts, [1] * len(prompts)):
+    device, owners_of = model.device, defaultdict[tuple[int, ...], list[int]](list)
+    for owner, prompt in enumerate(prompts):
+        owners_of[prompt].append(owner)
+    distinct, store, branches = list(owners_of), _Store(len(prompts), max(map(len, prompts)) + max_tokens), []
+    for pack in pack_inputs(model, distinct, list(map(len, owners_of.values()))):
         with logits_at(model, pack, [path[-1] for path in pack.paths], _Prefill(pack, device, store)) as logits:
-            first.update(zip(pack.members, advance(logits, pack.members), strict=True))
-    owners = list(range(len(prompts)))
-    tokens = [first[owner] for owner in owners]
+            roots = [_Branch(owners_of[distinct[row]], row, len(distinct[row])) for row in pack.members]
+            branches += _grow(roots, logits, advance)
     with custom_attention(model.network):
-        while True:
-            live = [row for row, token in enumerate(tokens) if token is not None]
-            if not live:
-                return
-            gaps = [row for row in range(len(live)) if tokens[row] is None]
-            moves = dict(zip(gaps, reversed(live), strict=False))
-            kept = [moves.get(row, row) for row in range(len(live))]
-            owners, lengths = [owners[row] for row in kept], [lengths[row] for row in kept]
-            if moves:
-                store.move(moves, max(lengths))
-            step = _Step(lengths, device, store)
-            inputs = torch.tensor([tokens[row] for row in kept], device=device)[:, None]
-            tokens = advance(run_with_layout(model.network, inputs, step.positions[:, None], step)[:, 0], owners)
-            lengths = [length + 1 for length in lengths]
+        while branches:
+            branches = _seat(branches, store)
+            step = _Step([branch.length for branch in branches], device, store)
+            inputs = torch.tensor([[branch.token] for branch in branches], device=device)
+            logits = run_with_layout(model.network, inputs, step.positions[:, None], step)[:, 0]
+            branches = _grow([branch._replace(length=branch.length + 1) for branch in branches], logits, advance)
+
+
+def _grow(branches: list[_Branch], logits: Tensor, advance: Advance) -> list[_Branch]:
+    """A branch for each next token that some of its owners choose."""
+    places = [place for place, branch in enumerate(branches) for _ in branch.owners]
+    owners, grown = [owner for branch in branches for owner in branch.owners], dict[tuple[int, int], _Branch]()
+    tokens = advance(logits if len(places) == len(logits) else logits[places], owners)
+    for place, owner, token in zip(places, owners, tokens, strict=True):
+        if token is not None:
+            grown.setdefault((place, token), branches[place]._replace(owners=[], token=token)).owners.append(owner)
+    return list(grown.values())
+
+
+def _seat(branches: list[_Branch], store: _Store) -> list[_Branch]:
+    """Give each a row of its own among the first, and move as few as can be."""
+    seated = {branch.row: branch for branch in branches if branch.row < len(branches)}
+    moving = [branch for branch in branches if seated.get(branch.row) is not branch]
+    moved = dict(zip((row for row in range(len(branches)) if row not in seated), moving, strict=True))
+    if moved:
+        store.move({row: branch.row for row, branch in moved.items()}, max(branch.length for branch in moving))
+    return [branch._replace(row=row) for row, branch in sorted((seated | moved).items())]
 
 
 def decode_plain(model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_tokens: int, advance: Advance) -> None:
