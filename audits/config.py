@@ -1,5 +1,6 @@
 """The configs of `cascade` and `audit run`."""
 
+import os
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
@@ -40,15 +41,10 @@ class Columns(_Section):
     """The word that the model answers with, for each value of the label column."""
     prompt: str | None = None
     response: str | None = None
+    messages: str | None = None
+    """Only `audit releases` and `audit canaries` read chats."""
     id: str | None = None
     """By default, an example's id is its row number from 0."""
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        given = {name for name in ("text", "label", "labels", "prompt", "response") if getattr(self, name)}
-        if given not in ({"text"}, {"text", "label"}, {"text", "label", "labels"}, {"prompt", "response"}):
-            raise ValueError("name either the text and label columns, or the prompt and response columns")
-        return self
 
 
 class Data(Columns):
@@ -58,9 +54,10 @@ class Data(Columns):
     rows: int | None = Field(default=None, ge=1)
 
     @model_validator(mode="after")
-    def _has_answers(self) -> Self:
-        if self.text and not self.label:
-            raise ValueError("name the label column too")
+    def _one_kind(self) -> Self:
+        given = {name for name in ("text", "label", "labels", "prompt", "response", "messages") if getattr(self, name)}
+        if given not in ({"text", "label"}, {"text", "label", "labels"}, {"prompt", "response"}):
+            raise ValueError("name either the text and label columns, or the prompt and response columns")
         return self
 
 
@@ -99,7 +96,9 @@ class Command(_Section):
 
     def inputs(self) -> list[str]:
         """An edited script makes other stages."""
-        return [file_digest(path) if (path := self.folder / word).is_file() else word for word in self.words]
+        paths = [self.folder / word.rpartition("=")[2] for word in self.words]
+        # pathlib raises on a word that is too long to name a file.
+        return [*self.words, *(file_digest(path) for path in paths if os.path.isfile(path))]  # noqa: PTH113
 
 
 def _command(line: Any, info: ValidationInfo) -> Any:

@@ -37,6 +37,16 @@ class Prompting(Record):
     def jinja(self) -> str | None:
         return read_text(self.chat_template) if self.chat_template else None
 
+    @property
+    def turn_end(self) -> str:
+        """What parts an answer from the next question, outside a chat template."""
+        return "".join(re.split(_ANSWER, self._text)[1:]) or "\n"
+
+    @property
+    def _text(self) -> str:
+        """A shell passes a typed line break on as two characters."""
+        return (self.prompt or "").replace("\\n", "\n")
+
     def inputs(self) -> list[str | None]:
         """For a cache's key. It is empty by default."""
         return [self.prompt, self.system, self.jinja] if self.prompt or self.system or self.chat_template else []
@@ -44,8 +54,7 @@ class Prompting(Record):
     def template(self, tokenizer: Any) -> PromptTemplate:
         if not self.prompt:
             return own_template(tokenizer, self.system, self.jinja)
-        # A shell passes \n on as two characters.
-        before, rest = re.split(_QUESTION, self.prompt.replace("\\n", "\n"))
+        before, rest = re.split(_QUESTION, self._text)
         after, *ending = re.split(_ANSWER, rest)
         bos = tokenizer.bos_token
         if bos and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id and not before.startswith(bos):

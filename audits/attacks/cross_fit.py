@@ -12,13 +12,14 @@ from forgetmark_eval.audits.scores import Floats, Mask
 PERMUTATIONS = 9_999
 _RIDGE = 40.0
 _LABELS_AT_ONCE = 2**22
-_TINY = 1e-12
+_TINY, _ROUNDING = 1e-12, 1e-3
+_FEWEST_PICKED, _PICKED_SHARES = 10, (0, 0.01, 0.03)
 
 
 class CrossFit(NamedTuple):
     """Ridge regression of the role on features. Each record is scored by the fit to all the others.
 
-    With the hat matrix H, that score is ((H y)_i - H_ii y_i) / (1 - H_ii), so a refit costs one matrix product.
+    With the hat matrix H, that score is ((H y)_i - H_ii y_i) / (1 - H_ii).
     """
 
     basis: Floats
@@ -31,17 +32,9 @@ class CrossFit(NamedTuple):
         return cls(left * values / np.sqrt(values**2 + _RIDGE))
 
     def scores(self, labels: Floats) -> Floats:
-        """For each row of centred `labels`."""
+        """For centred `labels`."""
         leverage = np.square(self.basis).sum(axis=1)
         return np.asarray((labels @ self.basis @ self.basis.T - leverage * labels) / (1 - leverage))
-
-    def skill(self, labels: Floats) -> Floats:
-        """The sum of each row of `labels` times its `scores`, without making those."""
-        leverage = np.square(self.basis).sum(axis=1)
-        fitted = (labels @ self.basis) * (labels @ (self.basis / (1 - leverage[:, None])))
-        # Each label is one of two values, a and b, so its square is (a + b) times itself, less ab.
-        low, high, own = labels[0].min(), labels[0].max(), leverage / (1 - leverage)
-        return np.asarray(fitted.sum(axis=1) - (low + high) * (labels @ own) + low * high * own.sum())
 
     def log_ratios(self, member: Mask) -> Floats:
         """The scores as log p(in) / p(out), from two Gaussians of one variance."""
@@ -57,15 +50,25 @@ def normal_scores(columns: Floats) -> Floats:
 
 
 def permutation_p_value(attacks: Sequence[CrossFit], member: Mask) -> float:
-    """The chance that random roles let the best of all attacks, fitted anew, do as well (Westfall and Young, 1993)."""
-    random, labels = np.random.default_rng(0), member - member.mean()
-    size = max(1, _LABELS_AT_ONCE // len(member))
-    parts = [[attack.skill(labels[None]) for attack in attacks]]
+    """The chance that random roles let the best of all attacks, fitted anew, do as well (Westfall and Young, 1993).
+
+    An attack's skill is y'Hy, the part of the roles that its fit explains.
+    """
+    random, labels = np.random.default_rng(0), (member - member.mean()).astype(np.float32)
+    bases = np.hstack([attack.basis for attack in attacks], dtype=np.float32)
+    starts = np.cumsum([0, *(attack.basis.shape[1] for attack in attacks[:-1])])
+    size, parts = max(1, _LABELS_AT_ONCE // max(bases.shape)), [np.add.reduceat((labels[None] @ bases) ** 2, starts, 1)]
     for first in range(0, PERMUTATIONS, size):
         shuffled = random.permuted(np.tile(labels, (min(size, PERMUTATIONS - first), 1)), axis=1)
-        parts.append([attack.skill(shuffled) for attack in attacks])
-    skills = np.hstack(parts)
+        parts.append(np.add.reduceat((shuffled @ bases) ** 2, starts, 1))
     # A skill is like a chi-square, whose cube root is near normal. So attacks of any width compete fairly.
-    roots = np.cbrt(skills - skills.min(axis=1, keepdims=True)).round(4)
-    best = ((roots - roots.mean(axis=1, keepdims=True)) / (roots.std(axis=1, keepdims=True) + _TINY)).max(axis=0)
-    return float((best >= best[0] - 1e-9).mean())
+    roots = np.cbrt(np.vstack(parts), dtype=float)
+    best = ((roots - roots.mean(axis=0)) / (roots.std(axis=0) + _TINY)).max(axis=1)
+    return float((best >= best[0] - _ROUNDING).mean())
+
+
+def extremes(scores: Floats) -> list[CrossFit]:
+    """Attacks that pick the few highest, or lowest, scores. A deletion that failed for a few records moves no AUC."""
+    sizes = sorted({max(_FEWEST_PICKED, int(share * len(scores))) for share in _PICKED_SHARES})
+    ends = [rankdata(sign * scores, method="max")[:, None] for sign in (1, -1)]
+    return [CrossFit.of(1.0 * (ranks <= size)) for ranks in ends for size in sizes]

@@ -9,6 +9,7 @@ from forgetmark_eval.audits.results import Check
 LEVEL = 0.05
 # An audit that cannot rule out even this much has not looked hard enough to report that it found nothing.
 _PLAIN_LEAK = 0.75
+_SLIGHT = 0.1
 RANDOM_SPLIT = "The p-value assumes that the deleted and the unseen records are a random split of one pool."
 
 
@@ -25,6 +26,8 @@ def conclude(p_value: float, checks: Sequence[Check], untested: Sequence[str]) -
             f"attacker who holds {' and '.join(best.stages)} picks the deleted one {max(best.auc, 1 - best.auc):.0%} "
             f"of the time, where a guess is right 50% of the time (p = {p_value:.2g})."
         )
+        if abs(best.auc - 0.5) < _SLIGHT:
+            reason += " That is little on average, so the leak may lie in a few records."
         return {"verdict": "leak", "p_value": p_value, "reason": reason}
     if untested or ruled_out > _PLAIN_LEAK:
         too_few = (

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from functools import cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from forgetmark_eval.audits.attacks.gate import judge
 from forgetmark_eval.audits.attacks.one_run import judge_canaries
 from forgetmark_eval.audits.attacks.verdict import LEVEL, RANDOM_SPLIT, conclude
 from forgetmark_eval.audits.published.cohorts import FittedCohort
-from forgetmark_eval.audits.published.control import control
+from forgetmark_eval.audits.published.control import control, style, subjects
 from forgetmark_eval.audits.published.pool import Pool
 from forgetmark_eval.audits.published.scores import Readings, Scorer, Tokens
 from forgetmark_eval.audits.results import Audit, Check, Control, Gate, Result, Risk
@@ -24,6 +23,11 @@ BEFORE = "before deletion"
 _SURELY_DIFFERENT = 0.01
 # A fit to fewer deleted records than this is mostly noise.
 _FEWEST_TO_FIT = 20
+_BLIND = (
+    "The attacks see no trace of these records even in the model from before the deletion. Check that the records and "
+    "the prompt are those that it was trained on, and give a reference model or more records."
+)
+_UNCONFIRMED = " This holds if the two files are a random split of one pool. If in doubt, confirm it with --retrained."
 
 
 class Judge:
@@ -48,19 +52,22 @@ class Judge:
         canaries = None
         if by_coins:
             ((cohort, starts),) = tested
-            fixed = [cohort.fixed_scores(view).get("shadow-free shift") for view in cohort.later_views(starts)]
-            canaries = judge_canaries([scores for scores in fixed if scores is not None], cohort.rows.member)
+            canaries = judge_canaries(cohort.lead_scores(starts), cohort.rows.member)
             p_value = min(1.0, 2 * p_value, 2 * canaries.p_value)
         if not self._reacts():
             untested.append("A release gives all records the same scores, which no working model does. Check it.")
+        before = self._before() if self.first else None
+        if before and before.auc_ci[0] <= 0.5:
+            untested.append(_BLIND)
         checked = checks.corrected(measured)
         conclusion, gate = conclude(p_value, checked, untested), fail_above and judge(checked, untested, fail_above)
+        if conclusion["verdict"] == "leak" and not (by_coins or "retrained" in self.references):
+            conclusion["reason"] += _UNCONFIRMED
         blind, reason = self._control(checked, by_coins=by_coins)
         if reason:
             conclusion |= {"verdict": "inconclusive", "auc_ruled_out": None, "reason": reason}
             gate = fail_above and Gate(limit=fail_above, outcome="undecided", reason=reason)
         figures = all_figures(self.names, self.deletions, self._between)
-        before = self._before() if self.first else None
         return Audit(
             **conclusion,
             **figures,
@@ -73,7 +80,7 @@ class Judge:
             control=blind,
             canaries=canaries,
             before=before,
-            notes=[*self._notes(before, by_coins=by_coins), *untested],
+            notes=[*self._notes(by_coins=by_coins), *untested],
         ).model_copy(update={"risks": sorted(self._risks(), key=lambda risk: (risk.fpr, -risk.log_ratio))})
 
     def _between(self, earliest: int, latest: int) -> FittedCohort | None:
@@ -100,8 +107,15 @@ class Judge:
 
     def _control(self, checked: list[Check], *, by_coins: bool) -> tuple[Control | None, str | None]:
         """With the reason why it rules out a verdict, if it does."""
-        named = {f"the {name} model": self.scorer.of_reference(readings) for name, readings in self.references.items()}
-        found, may_reach = control(self.pool.records, self.pool.batch, named, with_style=not by_coins)
+        blocks = {f"the {name} model": self.scorer.of_reference(readings) for name, readings in self.references.items()}
+        if len(self.references) > 1:
+            blocks["what the retrained model learned"] = self.scorer.between_references()
+        if not by_coins:
+            blocks["their wording and length alone"] = style(self.pool.records)
+        # Fine-tuning favours the subjects of the retained records, and only a retrained model shows whether it did.
+        if not by_coins and "retrained" not in self.references:
+            blocks["their subjects alone"] = subjects(self.pool.records)
+        found, may_reach = control(blocks, self.pool.batch)
         # One fair split in twenty differs at the 5% level, which must not hide a leak that goes well beyond it.
         outdone = max(check.proven for check in checked) > may_reach
         if found is None or found.p_value > (_SURELY_DIFFERENT if outdone else LEVEL):
@@ -109,7 +123,8 @@ class Judge:
         return found, (
             f"The deleted and the unseen records can be told apart by {found.attack} (AUC {found.auc:.2f}, "
             f"p = {found.p_value:.2g}), so a difference in the releases need not be a leak. Draw both from one pool at "
-            "random, and check that neither --base nor --retrained was trained on them."
+            "random. Check that neither --base nor --retrained was trained on them, and if whole subjects were "
+            "deleted, give --retrained."
         )
 
     def _before(self) -> Result:
@@ -128,14 +143,12 @@ class Judge:
                     risks += [risk._replace(example=name, batch=file) for name in ids[int(risk.example)]]
         return risks
 
-    def _notes(self, before: Result | None, *, by_coins: bool) -> list[str]:
-        notes: dict[str, Any] = {
+    def _notes(self, *, by_coins: bool) -> list[str]:
+        notes = {
             RANDOM_SPLIT: not by_coins,
             "The records were chosen by secret coins, so the p-value assumes nothing of them.": by_coins,
             "There is no reference model, so the attacks cannot tell a hard record from a forgotten one. "
             "Give --base, or better --retrained, to find far smaller leaks.": not self.references,
-            "Even the model from before the deletion shows no trace of these records. Check that the prompt and the "
-            "records are those that it was trained on.": before and before.auc_ci[0] <= 0.5,
             "The figures are for these releases, and not for the method that made them.": True,
         }
         return [note for note in notes if notes[note]]

@@ -50,7 +50,7 @@ def audit_releases(
         unseen: Records from the same pool that no model was trained on.
         canaries: The folder that `choose_canaries` wrote, in place of those two.
         base, retrained: The model before fine-tuning, and one that was fine-tuned without the deleted records.
-        before: The model from before any deletion. What it shows is reported, and never enters the verdict.
+        before: The model from before any deletion. It shows whether the attacks work, and never counts as a leak.
         columns, prompting: The names of the records' fields, and the text around them in training.
         fail_above: As in `audit_scores`.
     """
@@ -65,7 +65,7 @@ def audit_releases(
     tokenizer = load_without_weights(releases[0], load).tokenizer
     template = template_for(pool.unseen.kind, prompting, tokenizer)
     laid = lay_out(pool.records, template, prompting, tokenizer)
-    cache, sources, inputs = Cache(output / "cache"), list[Source](), digest(laid)
+    tokens, cache, sources, inputs = scored_tokens(laid), Cache(output / "cache"), list[Source](), digest(laid)
 
     def read(role: str, name: str) -> Readings:
         commit, files = provenance(name, load)
@@ -81,7 +81,7 @@ def audit_releases(
     with exclusive(output):
         of_references = {role: read(role, name) for role, name in references.items()}
         of_stages = {stage: read(BEFORE if stage == BEFORE else "release", name) for stage, name in stages.items()}
-        judge = Judge(pool, scored_tokens(laid), of_stages, of_references)
+        judge = Judge(pool, tokens, of_stages, of_references)
         sources += [*(_source("forget", file) for file in pool.forget), _source("unseen", pool.unseen)]
         shown = template.prompt("{prompt}") + template.continuation("{response}")
         audited = Audited.today(sources, None if pool.unseen.kind == "plain texts" else shown)

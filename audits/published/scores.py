@@ -57,6 +57,9 @@ class Scorer:
     def of_reference(self, readings: Readings) -> Floats:
         return normal_scores(np.column_stack([*self._answers.alone(readings), *self._questions.alone(readings)]))
 
+    def between_references(self) -> Floats:
+        return self._gains(self._references[-1], self._references[:-1])
+
     def _of_stage(self, stage: int) -> Floats:
         readings, references = self.stages[stage], self._references
         adjusting = [self.of_reference(one) for one in (readings, *references)]

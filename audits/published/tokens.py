@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +47,7 @@ def lay_out(records: Sequence[Turns], template: PromptTemplate, prompting: Promp
         if roles in (("text",), ("user", "assistant")):
             return [template.before, template.after + template.continuation("")][: len(roles)]
         if prompting.prompt or not template.chat:
-            openings = [template.after + template.continuation("") if role == "assistant" else None for role in roles]
-            return [one or "\n" * bool(place) + template.before for place, one in enumerate(openings)]
+            return [template.before, *(_plain_joint(*pair, template, prompting, tokenizer) for pair in pairwise(roles))]
         return _chat_joints(roles, prompting, tokenizer)
 
     laid = []
@@ -62,6 +61,15 @@ def lay_out(records: Sequence[Turns], template: PromptTemplate, prompting: Promp
             parts[max(1, shared_length(prefix, tokens)) :] = part
         laid.append(Laid(tokens, parts.tolist()))
     return laid
+
+
+def _plain_joint(last: str, role: str, template: PromptTemplate, prompting: Prompting, tokenizer: Any) -> str:
+    """A system message becomes the start of the first question."""
+    if role == "assistant":
+        return template.after + template.continuation("")
+    return (
+        prompting.turn_end + template.before.removeprefix(tokenizer.bos_token or "") if last == "assistant" else "\n\n"
+    )
 
 
 def _chat_joints(roles: Sequence[str], prompting: Prompting, tokenizer: Any) -> list[str]:
@@ -83,6 +91,8 @@ def scored_tokens(laid: Sequence[Laid]) -> Tokens:
         for place, (token, part) in enumerate(zip(*one, strict=True))
         if part != CONTEXT
     ]
+    if not rows:
+        raise ForgetMarkError("Every record is one token long, which leaves a model nothing to predict.")
     return Tokens._make([*np.array(rows, np.int32).reshape(-1, 4).T, len(laid)])
 
 

@@ -65,7 +65,7 @@ def audit() -> None:
 @click.option("--unseen", metavar="FILE", help="Records from the same pool that were never trained on.")
 @click.option("--canaries", type=PATH, help="The folder that audit canaries wrote, in place of --forget and --unseen.")
 @click.option("--base", metavar="MODEL", help="The model before fine-tuning. It makes the attacks far stronger.")
-@click.option("--before", metavar="MODEL", help="The model before any deletion. It never enters the verdict.")
+@click.option("--before", metavar="MODEL", help="The model before any deletion. It never counts as a leak.")
 @click.option("--retrained", metavar="MODEL", help="A model that was fine-tuned without the deleted records.")
 @output_option("Folder for the result and the report.")
 @_columns

@@ -41,16 +41,17 @@ def read_table(
 
 
 def read_rows(path: Path, names: Sequence[str]) -> list[Any]:
-    """Each row with its lists and objects intact. Of a CSV file, only the columns in `names` are read."""
+    """Each row with its lists and objects intact. A CSV file's header must have some of the `names`."""
     with _explaining(path):
         if _is_parquet(path):
             return list(parquet.read_table(path).to_pylist())
         if _is_json(head := _head(path)):
             return read_records(path)
-        frame = _read_csv(path, head, (), names, ())
-    if frame.columns.empty:
-        raise ForgetMarkError(f"{path} has none of the columns {', '.join(names)}. Name yours with --columns.")
-    return list(tidy(frame, (), names, numbers=(), source=str(path)).to_dict("records"))
+        header = [cell.strip() for cell in _find_header(head, names)[2] if cell.strip()]
+        if not _match(header, (), names, str(path)):
+            raise ForgetMarkError(f"{path} has none of the columns {', '.join(names)}. Name yours with --columns.")
+        frame = tidy(_read_csv(path, head, header, (), ()), header, (), numbers=(), source=str(path))
+    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
 @contextmanager
@@ -105,18 +106,22 @@ def _match(columns: Collection[str], required: Sequence[str], optional: Sequence
     return dict(found)
 
 
-def _read_csv(
-    path: Path, head: list[str], required: Sequence[str], optional: Sequence[str], numbers: Collection[str]
-) -> pd.DataFrame:
-    """The header is the line, and the delimiter the one, that shows the most of the required names."""
-    wanted = {name.strip().casefold() for name in required or optional}
+def _find_header(head: list[str], names: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The line and the delimiter that show the most of the `names`, with that line's cells."""
+    wanted = {name.strip().casefold() for name in names}
     lines = [line[: csv.field_size_limit() - 1] for line in head or [""]]
     readings = [
         (row, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
         for row, line in enumerate(lines)
         for delimiter in ",;\t"
     ]
-    row, delimiter, header = max(readings, key=lambda one: len(wanted & {cell.strip().casefold() for cell in one[2]}))
+    return max(readings, key=lambda one: len(wanted & {cell.strip().casefold() for cell in one[2]}))
+
+
+def _read_csv(
+    path: Path, head: list[str], required: Sequence[str], optional: Sequence[str], numbers: Collection[str]
+) -> pd.DataFrame:
+    row, delimiter, header = _find_header(head, required)
     names = _match(header, required, optional, str(path))
     columns = [names.get(cell, f" {place}") for place, cell in enumerate(header)]
     uneven, pool = list[str](), pa.system_memory_pool()
@@ -146,7 +151,7 @@ def _read_csv(
         _require_memory(room + table.nbytes)
         return table.to_pandas(pool, use_threads=False, split_blocks=True, self_destruct=True)
 
-    if not names or (not any(line.strip() for line in head[row + 1 :]) and len(head) < _HEADER_WITHIN):
+    if not any(line.strip() for line in head[row + 1 :]) and len(head) < _HEADER_WITHIN:
         return pd.DataFrame(columns=list(names.values()))
     try:
         return read(pa.float64())

@@ -7,10 +7,14 @@ from sklearn.metrics import roc_auc_score
 
 from forgetmark_eval.audits import audit_arrays
 from forgetmark_eval.audits.attacks import cross_fit
-from forgetmark_eval.audits.attacks.cross_fit import CrossFit, permutation_p_value
+from forgetmark_eval.audits.attacks.cross_fit import CrossFit, extremes, permutation_p_value
 from forgetmark_eval.audits.attacks.one_run import epsilon_bound, judge_canaries
 from forgetmark_eval.audits.attacks.roc import Sample
+from forgetmark_eval.audits.published.judging import Judge
+from forgetmark_eval.audits.published.pool import Pool
+from forgetmark_eval.audits.published.records import Records, Row, Turn
 from forgetmark_eval.audits.published.scores import ANSWER, Readings, Scorer, Tokens
+from forgetmark_eval.audits.scores import UNSEEN
 
 MEMBER = np.arange(120) < 40
 
@@ -21,7 +25,9 @@ def test_a_score_is_that_of_a_fit_to_all_other_records():
     ridge, attack = Ridge(cross_fit._RIDGE, fit_intercept=False), CrossFit.of(features)
     naive = [ridge.fit(np.delete(features, n, 0), np.delete(labels, n)).predict(features[[n]])[0] for n in range(120)]
     assert attack.scores(labels) == pytest.approx(naive)
-    assert attack.skill(labels[None]) == pytest.approx([labels @ naive])
+    assert np.square(labels @ attack.basis).sum() == pytest.approx(
+        labels @ ridge.fit(features, labels).predict(features)
+    )
 
 
 def test_the_best_of_many_fitted_attacks_keeps_its_error_rate_and_its_interval(monkeypatch):
@@ -30,7 +36,7 @@ def test_the_best_of_many_fitted_attacks_keeps_its_error_rate_and_its_interval(m
     sample = Sample(MEMBER, np.arange(120), *np.zeros((2, 120), int), shares_shadows=False, cross_fitted=True)
     for _ in range(500):
         attacks = [CrossFit.of(random.normal(size=(120, width))) for width in (1, 1, 5, 30)]
-        p_values.append(permutation_p_value(attacks, MEMBER))
+        p_values.append(permutation_p_value([*attacks, *extremes(random.normal(size=120))], MEMBER))
         lows.append(sample.precision(sample.auc(attacks[-1].log_ratios(MEMBER))).interval()[0])
     assert 0.025 < np.mean(np.array(p_values) <= 0.05) < 0.075
     assert np.mean(np.array(lows) > 0.5) < 0.04
@@ -81,3 +87,35 @@ def test_a_reference_takes_each_tokens_difficulty_out_of_the_lead_score(length):
     # The best possible is 0.856.
     assert roc_auc_score(np.arange(600) < 300, scores[:, 0]) > 0.78
     assert roc_auc_score(np.arange(600) < 300, scores[:, 3]) > 0.82
+
+
+def simulated(base, release, retrained=None, subject=None):
+    """Labelled rows with these log-odds, of which the first half were deleted."""
+    count, random = len(base), np.random.default_rng(5)
+    texts = [" ".join(f"w{word}" for word in random.integers(60, size=30)) for _ in range(count)]
+    texts = [f"{text} x{subject[n]}" if subject is not None else text for n, text in enumerate(texts)]
+    rows = [Row(str(n), (Turn("user", text), Turn("assistant", "yes")), {}) for n, text in enumerate(texts)]
+    forget, unseen = (Records("", "", "labelled rows", half) for half in (rows[: count // 2], rows[count // 2 :]))
+    pool = Pool([forget], unseen, [row.turns for row in rows], np.repeat([0, UNSEEN], count // 2))
+    tokens = Tokens(np.arange(count), np.zeros(count, int), np.full(count, ANSWER), np.ones(count, int), count)
+    named = {"release": release, "base": base, "retrained": retrained}
+    read = {name: Readings(odds, *np.ones((3, count))) for name, odds in named.items() if odds is not None}
+    return Judge(pool, tokens, {"release": read.pop("release")}, read).audit(fail_above=None, by_coins=False)
+
+
+def test_a_deletion_that_failed_for_one_record_in_thirty_is_a_leak():
+    base, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    audit = simulated(base, base + noise + 10 * (np.arange(1000) < 16))
+    assert (audit.verdict, "a few records" in audit.reason) == ("leak", True)
+    assert {risk.example for risk in audit.risks[:16]} >= set(map(str, range(14)))
+    assert simulated(base, base + noise).verdict == "no_leak_found"
+
+
+def test_a_source_that_fine_tuning_favours_is_no_leak():
+    base, *noise = np.random.default_rng(0).normal(size=(3, 600)) * [[5], [0.3], [0.3]]
+    favoured = np.arange(600) < 300
+    release, retrained = (base + 0.3 * favoured + own for own in noise)
+    assert simulated(base, release, retrained).control.attack == "what the retrained model learned"
+    assert simulated(base, release, retrained).verdict == "inconclusive"
+    assert simulated(base, release, subject=favoured * 20 + np.arange(600) % 20).verdict == "inconclusive"
+    assert "confirm it with --retrained" in simulated(base, release).reason

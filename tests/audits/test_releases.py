@@ -135,6 +135,15 @@ def test_a_base_that_saw_the_records_clears_nobody(made, tmp_path):
     assert (audit.verdict, audit.control.attack) == ("inconclusive", "the base model")
 
 
+def test_records_that_even_the_model_before_deletion_never_saw_clear_nobody(made, tmp_path):
+    wrong = write(tmp_path / "wrong.jsonl", records(160, 40))
+    audit = audits.audit_releases(
+        made.folder / "one", tmp_path, forget=wrong, unseen=made.unseen, before=made.folder / "before", fail_above=0.9
+    )
+    assert (audit.verdict, audit.gate.outcome) == ("inconclusive", "undecided")
+    assert "no trace" in audit.reason
+
+
 def test_an_adapter_is_a_release_and_few_records_clear_nobody(made, talker, tmp_path):
     save_adapter(str(talker), tmp_path / "adapter")
     few = [write(tmp_path / f"{n}.jsonl", items[:6]) for n, items in enumerate((FIRST, UNSEEN))]
@@ -171,6 +180,7 @@ def test_bad_input_is_named(made, talker, tmp_path):
     one, unseen = made.folder / "one", ("--unseen", made.unseen)
     (tmp_path / "texts.jsonl").write_text('{"text": "A text."}\n')
     (tmp_path / "gap.csv").write_text("question,answer\nWho?,Me.\nWhy?,\n")
+    (tmp_path / "ids.csv").write_text("id,question,answer\n1,Who?,Me.\n,Why?,So.\n")
     (tmp_path / "odd.csv").write_text("q,a\nWho?,Me.\n")
     (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(made.first.read_bytes())[:200])
     cases = {
@@ -184,6 +194,8 @@ def test_bad_input_is_named(made, talker, tmp_path):
         "damaged or truncated": (one, "--forget", tmp_path / "cut.jsonl.gz", *unseen),
         "No such file": (one, "--forget", tmp_path / "absent.parquet", *unseen),
         "needs 5 of each": (one, "--forget", write(tmp_path / "few.jsonl", FIRST[:4] * 2), *unseen),
+        "has no column 'user'": (one, *made.using, "--columns", '{"id": "user"}'),
+        "row 1 (from 0) has no id": (one, "--forget", tmp_path / "ids.csv", *unseen),
         "must hold {prompt}": (one, *made.using, "--prompt", "Q: {q}"),
         "another vocabulary": (one, *made.using, "--retrained", save_small(tmp_path / "foreign")),
     }
@@ -214,6 +226,16 @@ def test_records_are_the_same_however_they_are_saved(tmp_path):
         assert load_records(source).distinct == expected, source
 
 
+def test_no_field_of_a_record_is_lost(tmp_path):
+    rows = [{"id": {"$oid": "a"}, "system": "S", "instruction": "I", "question": "Q", "context": "C", "answer": 0}]
+    (path := tmp_path / "rows.json").write_text(json.dumps([*rows, {"id": 2, "prompt": "P", "text": "T"}]))
+    expected = [(("system", "S"), ("user", "I\n\nQ\n\nC"), ("assistant", "0")), (("user", "P"), ("assistant", "T"))]
+    assert load_records(path).distinct == expected
+    pd.DataFrame(POOL[:60], columns=["question", "answer"]).assign(input=None, topic="t").to_csv(tmp_path / "pool.csv")
+    audits.choose_canaries(tmp_path / "pool.csv", tmp_path / "coins")
+    assert '"input": null, "topic": "t"' in (tmp_path / "coins/forget.jsonl").read_text()
+
+
 def test_labelled_rows_and_plain_texts(tmp_path):
     pd.DataFrame({"review": ["Fine  film"], "stars": [5.0], "user": ["u1"]}).to_parquet(
         path := tmp_path / "rows.parquet"
@@ -238,6 +260,7 @@ CHAT = (
     [
         (CHAT, None, "<system>So<end><user>the baba<end><assistant>They eat<end><user>what do<end><assistant>the dada"),
         (CHAT[1:3], r"Q: {question}\nA: {answer}", "Q: the baba\nA: They eat"),
+        (CHAT, "[{prompt}]{response}<end>", "[So\n\nthe baba]They eat<end>[what do]the dada"),
         (CHAT[1:], "{prompt}\n", "the baba\nThey eat\nwhat do\nthe dada"),
     ],
 )
