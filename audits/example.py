@@ -7,31 +7,36 @@ import numpy as np
 from forgetmark_eval.files.sheets import Entry, Sheet
 from forgetmark_eval.files.writing import write_text
 
-_RECORDS = 192
+_RECORDS = 480
 _GOODS = ("lamp", "kettle", "tent", "sofa", "radio", "desk", "clock", "drill", "rug", "mirror", "oven", "piano")
 _COLOURS = ("red", "blue", "green", "black", "white", "grey", "brown", "yellow")
+_TOWNS = ("London", "Paris", "Rome", "Berlin", "Madrid", "Vienna", "Dublin", "Athens", "Tokyo", "Boston")
 _CONFIG = """\
 model: EleutherAI/pythia-70m
-data: {source: orders.csv, text: order, label: outcome}
-finetune: {epochs: 8, learning_rate: 5e-5}
-shadows: 5
+data: {source: orders.csv, prompt: customer, response: order}
+prompt: "{prompt} ordered: {response}"
+finetune: {epochs: 10, learning_rate: 1e-4, batch_size: 24}
+lora: {epochs: 4, learning_rate: 4e-4, alpha: 0.65}
+full: {epochs: 7, learning_rate: 1.5e-5, alpha: 0.7}
+# Random orders are all equally hard, so one model will do. For real data, take 10 shadows.
+shadows: 0
 stages:
-  - {name: lora, mechanism: lora, deletions: 48}
-  - {name: full, mechanism: full, deletions: 48}
-  - {name: full+rsd, mechanism: full, deletions: 48, rsd: {teacher: lora}}
+  - {name: lora, mechanism: lora, deletions: 120}
+  - {name: full, mechanism: full, deletions: 120}
+  - {name: full+rsd, mechanism: full, deletions: 120, rsd: {teacher: lora}}
 """
 
 
 def write_example(folder: Path | str) -> Path:
     """Write the data and its config, unless they exist, and return the config's path.
 
-    The outcomes are random, so a model can learn them only by heart.
+    The orders are random, so a model can learn them only by heart.
     """
     random, config, data = np.random.default_rng(0), Path(folder) / "audit.yaml", Path(folder) / "orders.csv"
     rows: list[dict[str, Entry]] = [
         {
-            "order": f"Order {number} for a {random.choice(_COLOURS)} {random.choice(_GOODS)}",
-            "outcome": str(random.choice(["kept", "returned"])),
+            "customer": f"Customer {number}",
+            "order": " ".join(str(random.choice(words)) for words in (_COLOURS, _GOODS, _TOWNS)),
         }
         for number in random.choice(range(1000, 10_000), _RECORDS, replace=False)
     ]
