@@ -1,6 +1,6 @@
 """The figures of an attack on each stage, each pair of stages and the whole sequence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, cached_property
 from itertools import combinations
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ _BINS = 40
 _SURE_TAIL = 0.0005
 
 
-class Attacked(Protocol):
+class Attacked(Hashable, Protocol):
     """A cohort of forgotten examples with the unseen ones. A view has one row for each combination of stages."""
 
     rows: Scores

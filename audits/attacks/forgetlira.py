@@ -205,7 +205,6 @@ class _Auditor:
         unresolved = " or ".join(f"{fpr:.1%}" for fpr in (0.01, 0.001) if unseen * fpr < _RESOLVED)
         unlike = ", ".join(map(self._name, sorted(self.unlike)))
         notes = {
-            RANDOM_SPLIT: True,
             "There are no shadows to use, so these are shadow-free tests of the scores and their differences. They are "
             "weaker, and need forget and unseen examples from one distribution.": self.fit is None,
             f"A target does not fit its shadows: {unlike}. ForgetLiRA may understate its leak, so read the "
@@ -224,4 +223,6 @@ class _Auditor:
             "The number of shadows depended on an example's role, as with exactly balanced masks. They were trimmed "
             "to equal counts.": any(cohort.trimmed for cohort in cohorts),
         }
-        return list(dict.fromkeys([*(note for note in notes if notes[note]), *self.skipped, *self.untested]))
+        return list(
+            dict.fromkeys([*(note for note in notes if notes[note]), RANDOM_SPLIT, *self.skipped, *self.untested])
+        )

@@ -18,6 +18,7 @@ from benchmarks.audits.tables import MODEL, sst2
 from benchmarks.common import step
 from forgetmark_eval import LoadOptions, audits
 from forgetmark_eval.audits.attacks.cross_fit import CrossFit
+from forgetmark_eval.audits.config import Data
 from forgetmark_eval.audits.data import load_dataset
 from forgetmark_eval.audits.published.judging import Judge
 from forgetmark_eval.audits.published.pool import Pool
@@ -71,7 +72,7 @@ class Study:
 
     def __init__(self, kind, given):
         self.work, settings = given.work / kind, recipe(kind, given)
-        dataset = load_dataset(audits.config.Data(**settings["data"]))
+        dataset = load_dataset(Data(**settings["data"]))
         size = len(dataset.items) // 4
         stages = [{"name": name, "mechanism": mechanism, "deletions": size} for name, mechanism in RELEASES.items()]
         self.config, self.cache = audits.AuditConfig(model=MODEL, stages=stages, **settings), Cache(self.work / "cache")
@@ -139,7 +140,6 @@ class Study:
     def false_leaks(self):
         """The exact release saw no record, so every random split of them is an audit of exact retraining."""
         random, verdicts = np.random.default_rng(0), []
-        judge = self.judge("exact", ["base"])
         for _ in range(DRAWS):
             pool = Pool(self.pool.forget, self.pool.unseen, self.pool.records, random.permutation(self.pool.batch))
             judge = self.judge("exact", ["base"], pool)

@@ -261,7 +261,7 @@ def test_the_command_fails_above_a_limit_and_keeps_names_as_text(tmp_path):
     page = (tmp_path / run_json("report", tmp_path)["report"]).read_text()
     assert "<b>" not in page
     assert "&lt;b&gt;$lora" in page
-    assert page.count("data:image/png") == 2
+    assert page.count("data:image/png") == 3
     assert sorted(file.suffix for file in (tmp_path / "report").iterdir()) == [".csv"] * 4 + [".png"] * 2
 
 

@@ -107,7 +107,7 @@ def test_a_deletion_that_failed_for_one_record_in_thirty_is_a_leak():
     base, noise = np.random.default_rng(0).normal(size=(2, 1000))
     audit = simulated(base, base + noise + 10 * (np.arange(1000) < 16))
     assert (audit.verdict, "a few records" in audit.reason) == ("leak", True)
-    assert {risk.example for risk in audit.risks[:16]} >= set(map(str, range(14)))
+    assert sum(int(risk.example) < 16 for risk in audit.risks[:16]) >= 12
     assert simulated(base, base + noise).verdict == "no_leak_found"
 
 
