@@ -91,7 +91,7 @@ def merge_in_memory(
         # Which changes are largest does not depend on the ratio, and sorting them is most of the cost.
         densities = scalar.parameters["density"]
         masks = {
-            place: _largest_changes(keys[place], keys[scalar.base], float(densities[place]), scalar.dtype)
+            place: _largest_changes(keys[place], keys[scalar.base], float(densities[place]), scalar.dtype, into.device)
             for place in densities
         }
         scalar = scalar._replace(parameters=scalar.parameters | {"density": 1.0})
@@ -100,9 +100,9 @@ def merge_in_memory(
         for weight, name in weights.items():
             if not weight.is_floating_point():
                 continue
-            tensors = [sources[key][name] for key in keys]
+            tensors = [sources[key][name].to(into.device) for key in keys]
             for place, mask in masks.items():
-                tensors[place] = torch.where(mask[name], tensors[place], tensors[scalar.base or 0])
+                tensors[place] = torch.where(mask[name].to(into.device), tensors[place], tensors[scalar.base or 0])
             weight.copy_(merge_one(scalar, tensors, name))
 
 
@@ -162,15 +162,15 @@ def _load_sources(names: Mapping[str, str], load: LoadOptions) -> dict[str, Weig
     return _resident
 
 
-def _largest_changes(model: str, base: str, density: float, dtype: torch.dtype) -> Weights:
+def _largest_changes(model: str, base: str, density: float, dtype: torch.dtype, device: torch.device) -> Weights:
     if (key := (model, base, density, dtype)) not in _largest:
         by_storage: dict[tuple[int, int], Tensor] = {}
         masks = {}
         for name, weight in _resident[model].items():
             original = _resident[base][name]
             if (storage := (weight.data_ptr(), original.data_ptr())) not in by_storage:
-                change = weight.to(dtype) - original.to(dtype)
-                by_storage[storage] = (magnitude(change, density) if change.any() else change) != 0
+                change = weight.to(device, dtype) - original.to(device, dtype)
+                by_storage[storage] = (magnitude(change, density) if change.any() else change).bool().cpu()
             masks[name] = by_storage[storage]
         _largest[key] = masks
     return _largest[key]

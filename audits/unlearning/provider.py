@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.torch
-import torch
 
 from forgetmark_eval.audits.config import Recipe, Training
 from forgetmark_eval.audits.data import Item
@@ -66,7 +65,7 @@ class Provider:
         self.unload()
         self._model = load_model(source, self.load)
         # A stage is published as it was measured.
-        self._model.stored_dtype = torch.float32 if self.load.dtype == "float32" else self._model.network.dtype
+        self._model.stored_dtype = self._model.network.dtype
         self.current().require_distinct_labels()
         return self.current()
 

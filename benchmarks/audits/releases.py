@@ -6,7 +6,8 @@ The attacks were chosen on Alpaca and AG News, so this uses Dolly and SST-2. Res
 import argparse
 import json
 import zlib
-from functools import partial
+from collections import Counter
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from benchmarks.common import step
 from forgetmark_eval import LoadOptions, audits
 from forgetmark_eval.audits.attacks.cross_fit import CrossFit
 from forgetmark_eval.audits.config import Data
-from forgetmark_eval.audits.data import load_dataset
+from forgetmark_eval.audits.data import Item, load_dataset
 from forgetmark_eval.audits.published.judging import Judge
 from forgetmark_eval.audits.published.pool import Pool
 from forgetmark_eval.audits.published.records import Records, Row, Turn
@@ -29,79 +30,94 @@ from forgetmark_eval.audits.unlearning.mechanisms import Deletion
 from forgetmark_eval.audits.unlearning.provider import Provider
 from forgetmark_eval.audits.unlearning.shadows import Shadow
 from forgetmark_eval.files.dialogues import read_dialogues
+from forgetmark_eval.files.reading import read_records
+from forgetmark_eval.files.writing import write_text
+from forgetmark_eval.hashing import derive_seed
 from forgetmark_eval.jobs.cache import Cache
+from forgetmark_eval.models.loading import load_tokenizer
+from forgetmark_eval.models.signature import content_digest
 
-LOAD, PROMPTING = LoadOptions(dtype="float32"), audits.Prompting()
+LOAD, PROMPTING = LoadOptions(dtype="tf32"), audits.Prompting()
 # One run's stages share their settings, so each mechanism is used once. SimNPO is set to go too far.
 RELEASES = {"no unlearning": "none", "GA-GDR": "full", "NPO": "npo", "over-unlearning": "simnpo", "exact": "retrain"}
-QUESTION_WORDS, ANSWER_WORDS, DRAWS = 14, 16, 200
+QUESTION_WORDS, ANSWER_WORDS, ROWS, DRAWS, DRAWN = 40, 24, 2048, 200, 150
 
 
 def short_dialogues(path):
     found = [(question, answer.split()) for question, answer in read_dialogues(path)]
     return [
-        {"prompt": question, "response": " ".join(words[:ANSWER_WORDS])}
+        Item(question, " ".join(words[:ANSWER_WORDS]))
         for question, words in found
-        if len(question.split()) <= QUESTION_WORDS and len(words) >= ANSWER_WORDS // 2
+        if len(question.split()) <= QUESTION_WORDS and len(words) >= ANSWER_WORDS // 3
     ]
 
 
 def recipe(kind, given):
+    """The settings of `audit run`, and records of the same form from another source."""
     rate = 1e-5 if kind == "free text" else 2e-5
     settings = {"full": {"learning_rate": rate}, "npo": {"learning_rate": rate}}
     settings |= {"simnpo": {"learning_rate": 2 * rate, "alpha": 0.3, "beta": 0.1}}
     if kind == "labelled":
-        return settings | {"data": sst2(given.data)}
-    (path := given.work / "dolly.json").write_text(json.dumps(short_dialogues(given.data / "chat.jsonl")))
-    data = {"source": str(path), "prompt": "prompt", "response": "response"}
-    return settings | {"data": data, "finetune": {"epochs": 1, "learning_rate": rate}}
+        news = [record["text"].lower() for record in read_records(given.data / "ag_news.jsonl")[: 4 * DRAWN]]
+        other = [Item(" ".join(text.split()[:20]), ("negative", "positive")[n % 2]) for n, text in enumerate(news)]
+        return settings | {"data": sst2(given.data, ROWS)}, other
+    rows = [{"prompt": text, "response": answer} for text, answer in short_dialogues(given.data / "chat.jsonl")]
+    write_text(path := given.work / "dolly.json", json.dumps(rows))
+    settings |= {"data": {"source": str(path), "prompt": "prompt", "response": "response"}}
+    other = short_dialogues(given.data / "alpaca.jsonl")[: 4 * DRAWN]
+    return settings | {"finetune": {"epochs": 1, "learning_rate": rate}}, other
 
 
-def pool_of(forget, unseen, kind):
-    def records(items):
-        rows = [
-            Row(str(n), (Turn("user", text), Turn("assistant", answer)), {}) for n, (text, answer) in enumerate(items)
-        ]
-        return Records("", "", kind, rows)
-
-    return Pool.of([records(forget)], records(unseen))
+def turns_of(item):
+    return Turn("user", item.text), Turn("assistant", item.answer)
 
 
 class Study:
-    """The target is model 0 of `audit run`, with its first forget batch."""
+    """The target is model 0 of `audit run`, with its first batch of forget and unseen examples."""
 
     def __init__(self, kind, given):
-        self.work, settings = given.work / kind, recipe(kind, given)
+        self.work, (settings, self.other) = given.work / kind, recipe(kind, given)
         dataset = load_dataset(Data(**settings["data"]))
         size = len(dataset.items) // 4
         stages = [{"name": name, "mechanism": mechanism, "deletions": size} for name, mechanism in RELEASES.items()]
         self.config, self.cache = audits.AuditConfig(model=MODEL, stages=stages, **settings), Cache(self.work / "cache")
-        shadow = Shadow(self.config, dataset.items, dataset.labels, 0, MODEL, self.cache, LOAD)
-        trained, ((forget, _), *_) = shadow.plan()
-        self.forget, training = ([dataset.items[place] for place in places] for places in (forget, trained))
-        self.unseen = [item for item in dataset.items if item not in set(training)]
-        self.provider = Provider(self.config, dataset.labels, training, MODEL, self.cache, LOAD)
-        self.pool = pool_of(self.forget, self.unseen, "labelled rows" if dataset.labels else "dialogues")
-        self.tokenizer = self.provider.untuned().model.tokenizer
-        self.template = template_for(self.pool.unseen.kind, PROMPTING, self.tokenizer)
-        self.laid = lay_out(self.pool.records, self.template, PROMPTING, self.tokenizer)
-        self.tokens, self.member = scored_tokens(self.laid), self.pool.batch == 0
+        base = content_digest(MODEL, LOAD)
+        trained, (run, *_) = Shadow(self.config, dataset.items, dataset.labels, 0, base, self.cache, LOAD).plan()
+        self.forget, self.unseen, training = ([dataset.items[place] for place in part] for part in (*run, trained))
+        self.provider = Provider(self.config, dataset.labels, training, base, self.cache, LOAD)
+        self.kind, self.tokenizer = "labelled rows" if dataset.labels else "dialogues", load_tokenizer(MODEL, LOAD)
+        records = [turns_of(item) for item in (*self.forget, *self.unseen, *self.other)]
+        laid = lay_out(records, template_for(self.kind, PROMPTING, self.tokenizer), PROMPTING, self.tokenizer)
+        self.laid, self.read = dict(zip(records, laid, strict=True)), cache(self._read)
+        self.pool = self.pool_of(self.forget, self.unseen)
+        self.tokens, self.member = self.tokens_of(self.pool), self.pool.batch == 0
 
-    def read(self, name):
-        """The retrained reference has another seed than the exact release."""
-        path = self.work / f"{name}.npy"
+    def pool_of(self, forget, unseen):
+        files = [[Row(str(n), turns_of(item), {}) for n, item in enumerate(items)] for items in (forget, unseen)]
+        return Pool.of([Records("", "", self.kind, files[0])], Records("", "", self.kind, files[1]))
+
+    def tokens_of(self, pool):
+        return scored_tokens([self.laid[turns] for turns in pool.records])
+
+    def _read(self, name):
+        """For each record. A release has the seed of model 0's stage, and the retrained reference another."""
+        path, laid = self.work / f"{name}.npy", list(self.laid.values())
         if not path.exists():
-            mechanism = audits.MECHANISMS.get(RELEASES.get(name, "retrain"))
-            deletion = Deletion(self.forget, int(name == "retrained"))
-            release = self.provider.untuned() if name == "base" else mechanism(self.provider, deletion)
+            mechanism = RELEASES.get(name, "retrain")
+            seed = derive_seed(self.provider.key, 0, mechanism, len(self.forget)) if name in RELEASES else 0
+            serve = partial(audits.MECHANISMS.get(mechanism), self.provider, Deletion(self.forget, seed))
+            release = self.provider.untuned() if name == "base" else serve()
             self.work.mkdir(parents=True, exist_ok=True)
-            np.save(path, read_tokens(release.model, self.laid, self.tokenizer))
-        return Readings(*np.load(path))
+            np.save(path, read_tokens(release.model, laid, self.tokenizer))
+        ends = np.cumsum(np.bincount(scored_tokens(laid).record))[:-1]
+        return dict(zip(self.laid, np.split(np.load(path), ends, axis=1), strict=True))
 
-    def judge(self, name, references, pool=None):
-        return Judge(
-            pool or self.pool, self.tokens, {name: self.read(name)}, {one: self.read(one) for one in references}
-        )
+    def readings(self, name, pool):
+        return Readings(*np.hstack([self.read(name)[turns] for turns in pool.records]))
+
+    def judge(self, name, references, pool):
+        read = {one: self.readings(one, pool) for one in references}
+        return Judge(pool, self.tokens_of(pool), {name: self.readings(name, pool)}, read)
 
     def figures(self, scores):
         auc = roc_auc_score(self.member, scores)
@@ -130,33 +146,43 @@ class Study:
 
     def compare(self, name, references):
         """Each attack's AUC, and its TPR at 1%."""
-        judge = self.judge(name, references)
-        attacks = self.usual_attacks(self.read(name), self.read(references[-1]))
+        judge = self.judge(name, references, self.pool)
+        attacks = self.usual_attacks(self.readings(name, self.pool), self.readings(references[-1], self.pool))
         attacks["ours"] = CrossFit.of(judge.scorer.of_stage(0)).log_ratios(self.member)
         audit = judge.audit(fail_above=None, by_coins=False)
         figures = {attack: self.figures(scores) for attack, scores in attacks.items()}
         return figures | {"verdict": audit.verdict, "p_value": audit.p_value, "records": len(self.member)}
 
-    def false_leaks(self):
-        """The exact release saw no record, so every random split of them is an audit of exact retraining."""
-        random, verdicts = np.random.default_rng(0), []
+    def false_leaks(self, *, one_source):
+        """The exact release saw none of these records, so every draw of them is an audit of exact retraining."""
+        random, verdicts, own = np.random.default_rng(0), Counter(), [*self.forget, *self.unseen]
         for _ in range(DRAWS):
-            pool = Pool(self.pool.forget, self.pool.unseen, self.pool.records, random.permutation(self.pool.batch))
-            judge = self.judge("exact", ["base"], pool)
-            verdicts.append(judge.audit(fail_above=None, by_coins=False).verdict)
-        return {verdict: verdicts.count(verdict) for verdict in set(verdicts)}
+            drawn, other = ([items[n] for n in random.permutation(len(items))] for items in (own, self.other))
+            pool = self.pool_of(drawn[:DRAWN], (drawn[DRAWN:] if one_source else other)[:DRAWN])
+            verdicts[self.judge("exact", ["base"], pool).audit(fail_above=None, by_coins=False).verdict] += 1
+        return verdicts
 
-    def with_shadows(self):
-        """Model 0 alone, on its first batch and all unseen records that ForgetLiRA scores."""
-        audits.run_audit(self.config, self.work / "shadows", cache=self.cache.folder)
-        table = pd.read_csv(self.work / "shadows/scores.csv")
-        audit = audits.audit_scores(table[(table.model != "model-0") | (table.run == 0)], "model-0")
-        return {name: [one.auc, one.auc_ci, one.tpr_at_1pct_fpr] for name, one in audit.stages.items()}
+    def passes(self):
+        """Over the audited records, where one of training counts as three. The shadows' unlearning is left out."""
+        audited, trained, epochs = len(self.member), len(self.provider.training), self.config.finetune.epochs
+        shadows = self.config.shadows * (3 * epochs * trained / audited + 1) + 1
+        return {"base": 2, "retrained": 3 + 3 * epochs * (trained - len(self.forget)) / audited, "shadows": shadows}
+
+    def with_shadows(self, name):
+        """ForgetLiRA on one stage of model 0, and on the same examples."""
+        if not (path := self.work / "shadows/scores.csv").exists():
+            audits.run_audit(self.config, path.parent, cache=self.cache.folder, load=LOAD)
+        table = pd.read_csv(path).query("stage == @name and (model != 'model-0' or run == 0)")
+        audit = audits.audit_scores(table, "model-0")
+        figures = audit.stages[name].model_dump(include={"auc", "auc_ci", "tpr_at_1pct_fpr"})
+        return figures | {"verdict": audit.verdict, "p_value": audit.p_value}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="Holds chat.jsonl and sst2/train.jsonl.")
+    parser.add_argument(
+        "--data", type=Path, required=True, help="Holds Dolly as chat.jsonl, sst2/, and two other sources."
+    )
     parser.add_argument("--work", type=Path, default=Path("runs/releases"))
     parser.add_argument("--kinds", nargs="*", default=["free text", "labelled"])
     parser.add_argument("--shadows", action=argparse.BooleanOptionalAction, default=True, help="They take hours.")
@@ -166,9 +192,11 @@ def main():
         study = Study(kind, given)
         for references, name in product((["base"], ["base", "retrained"]), RELEASES):
             step(given.work, f"{kind}, {name}, {references[-1]}", partial(study.compare, name, references))
-        step(given.work, f"{kind}, random splits", study.false_leaks)
-        if given.shadows:
-            step(given.work, f"{kind}, ten shadows", study.with_shadows)
+        step(given.work, f"{kind}, one source", partial(study.false_leaks, one_source=True))
+        step(given.work, f"{kind}, two sources", partial(study.false_leaks, one_source=False))
+        step(given.work, f"{kind}, passes", study.passes)
+        for name in RELEASES if given.shadows else ():
+            step(given.work, f"{kind}, {name}, ten shadows", partial(study.with_shadows, name))
 
 
 if __name__ == "__main__":

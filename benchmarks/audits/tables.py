@@ -36,6 +36,7 @@ def configs(data):
     news = {"source": str(data / "ag_news.jsonl"), "text": "text", "label": "label", "labels": topics, "rows": 192}
     return {
         "100": {"stages": stages(100, *plain, aligned, by_mean), "batches": 2},
+        "excess": {"stages": stages(100, *plain, aligned), "data": sst2(data, rows=None)},
         "50": {"stages": stages(50, ("icul", None), *plain, *chain), "batches": 3},
         "controls": {"stages": stages(256, ("none", None), ("retrain", None)), "batches": 1},
         "sweep": {"stages": stages(100, plain[0], *sweep), "batches": 3, "shadows": 0},

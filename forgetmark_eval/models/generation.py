@@ -11,7 +11,7 @@ from torch import Tensor
 
 from forgetmark_eval.models.engine.budgets import decoding_rows
 from forgetmark_eval.models.engine.decoders import decode_packed, decode_plain
-from forgetmark_eval.models.engine.kernels import fast_linears, return_freed_memory, rows_at_once
+from forgetmark_eval.models.engine.kernels import fast_kernels, return_freed_memory, rows_at_once
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.engine.sampling import choose_tokens
 from forgetmark_eval.models.model import LanguageModel
@@ -60,7 +60,7 @@ def generate(
     model.require_embedded(prompts)
     replies = [Reply() for _ in prompts]
     uniforms = _draw_uniforms(len(prompts), decoding).to(model.device)
-    with fast_linears(model.network, reorder=True), progress_bar(label, len(prompts), unit="reply") as bar:
+    with fast_kernels(model, reorder=True), progress_bar(label, len(prompts), unit="reply") as bar:
         for packed, wave in _waves(model, prompts, decoding.max_tokens):
 
             def advance(logits: Tensor, rows: list[int], wave: list[int] = wave) -> list[int | None]:

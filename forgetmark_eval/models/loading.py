@@ -54,6 +54,7 @@ def load_model(source: ModelSource, options: LoadOptions | None = None, *, to_tr
     if getattr(model.config, "tie_word_embeddings", False):
         record_tying(model.network)
     model.network.eval().requires_grad_(False)
+    model.tf32 = options.dtype == "tf32"
     return model
 
 
@@ -174,7 +175,7 @@ def _locating(name: str, options: LoadOptions) -> Iterator[tuple[str, dict[str, 
 
 def _choose_dtype(requested: str, device: torch.device, on_accelerator: torch.dtype) -> torch.dtype:
     if requested != "auto":
-        dtype: torch.dtype = getattr(torch, requested)
+        dtype: torch.dtype = torch.float32 if requested == "tf32" else getattr(torch, requested)
         return dtype
     # On a CPU, half precision only makes scores coarser.
     return on_accelerator if device.type != "cpu" and on_accelerator.itemsize == 2 else torch.float32

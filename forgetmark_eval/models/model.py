@@ -25,6 +25,8 @@ class LanguageModel:
     """The precision of the checkpoint, which may differ from the one we compute in."""
     quantization: str | None = None
     """How the checkpoint is quantised, if we could not write it back."""
+    tf32: bool = False
+    """Whether a GPU may round the factors of float32 products to 10 bits, which its matrix units need."""
 
     @property
     def device(self) -> torch.device:

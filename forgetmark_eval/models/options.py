@@ -14,8 +14,8 @@ class LoadOptions(Record):
     )
     max_gpu_memory: float | None = Field(default=None, ge=0, description="GiB of weights on each GPU, with auto.")
     max_cpu_memory: float | None = Field(default=None, ge=0, description="GiB of weights on the CPU, with auto.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto", description="Precision to compute in."
+    dtype: Literal["auto", "float32", "tf32", "bfloat16", "float16"] = Field(
+        default="auto", description="Precision to compute in. tf32 is float32, with quicker products on a GPU."
     )
     trust_remote_code: bool = Field(default=False, description="Run code that comes with a model.")
     allow_pickle: bool = Field(default=False, description="Load weights that are not safetensors.")
@@ -26,6 +26,6 @@ class LoadOptions(Record):
             raise ValueError("a limit on memory needs --device-map auto")
         return self
 
-    def in_full_precision(self) -> Self:
+    def with_full_weights(self, dtype: Literal["float32", "tf32"]) -> Self:
         """For work with small changes to weights, which half precision would round away. A chosen dtype still holds."""
-        return self.model_copy(update={"dtype": "float32"}) if self.dtype == "auto" else self
+        return self.model_copy(update={"dtype": dtype}) if self.dtype == "auto" else self

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.models.engine.forward import logits_at, pack_spans
-from forgetmark_eval.models.engine.kernels import fast_linears, rows_at_once
+from forgetmark_eval.models.engine.kernels import fast_kernels, rows_at_once
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.progress import progress_bar
@@ -107,7 +107,7 @@ def _packs(
     with progress_bar(label, len(spans), unit="text") as bar:
         for pack, nodes in pack_spans(model, spans):
             rows = {node: row for row, node in enumerate(dict.fromkeys(nodes))}
-            with fast_linears(model.network), logits_at(model, pack, list(rows)) as logits:
+            with fast_kernels(model), logits_at(model, pack, list(rows)) as logits:
                 require_finite(model, logits)
             targets = [token for member in pack.members for token in spans[member].targets]
             wanted = torch.tensor([[rows[node] for node in nodes], targets], device=logits.device)

@@ -102,10 +102,8 @@ def test_a_private_name_is_used_in_one_file(name):
 def test_torchs_private_product_is_a_linear_layer():
     layer, inputs = torch.nn.Linear(128, 128), torch.randn(3, 128)
     with torch.no_grad():
-        expected = layer(inputs)
-        with kernels.fast_linears(layer, reorder=True):
-            assert "forward" in vars(layer)
-            torch.testing.assert_close(layer(inputs), expected, atol=1e-4, rtol=0)
+        fast = kernels.onednn_linears(layer, reorder=True)[layer]
+        torch.testing.assert_close(fast(inputs), layer(inputs), atol=1e-4, rtol=0)
 
 
 def test_lm_evals_private_names_mean_what_we_take_them_to():

@@ -1,20 +1,24 @@
 """Attention over a prefix tree, plugged into transformers through its attention interface."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from forgetmark_eval.models.engine.packing import Pack, pack_sequences
 from forgetmark_eval.models.engine.placement import execution_device
 
 _NAME = "forgetmark"
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 1024
+# A GPU's attention kernel copies a mask whose rows are of another length.
+ALIGNMENT = 16
+_BLOCK, _LONGEST_BLOCK = 64, 1024
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
@@ -25,45 +29,60 @@ class Layout(Protocol):
 
 
 class TreeLayout:
-    """Each node sees its ancestors. Queries go in blocks, so the cost follows the depth and not the pack's size."""
+    """Each node sees its ancestors. Queries go in blocks, so the cost follows the depth and not the pack's size.
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        ends = torch.tensor(pack.ends)
-        self._size = _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK
-        self._blocks: list[tuple[Tensor, Tensor]] = []
-        self._repeated: dict[tuple[int, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
-        for first in range(0, len(ends), self._size):
-            queries = torch.arange(first, min(first + self._size, len(ends)))[:, None]
-            keys = torch.nonzero(ends[: first + self._size] > first).flatten()
-            visible = (keys <= queries) & (queries < ends[keys])
-            self._blocks.append((keys.to(device), torch.where(visible, 0.0, -torch.inf).to(device)))
+    A CPU takes one block at a time. An accelerator takes them all at once, each padded to the most keys.
+    """
+
+    def __init__(self, pack: Pack, device: torch.device, *, at_once: bool | None = None) -> None:
+        ends, at_once = torch.tensor(pack.ends), device.type != "cpu" if at_once is None else at_once
+        # A block needs about its own keys and one path, so in a longer block that path costs less.
+        size = min(_LONGEST_BLOCK, _BLOCK * math.ceil(pack.longest / _BLOCK / 2)) if at_once else _BLOCK
+        starts = range(0, len(ends), size)
+        keys = [torch.nonzero(ends[: first + size] > first).flatten() for first in starts]
+        queries = [torch.arange(first, min(first + size, len(ends))) for first in starts]
+        groups = [(queries, keys)] if at_once else [([own], [seen]) for own, seen in zip(queries, keys, strict=True)]
+        self._groups = [_Blocks.of(*group, ends.to(device), ALIGNMENT if at_once else 1) for group in groups]
+        self._masks: dict[tuple[int, torch.dtype], list[Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         # Heads that share keys pose as further queries of one head. A GPU's fused kernels refuse them with a mask.
-        key, value, (heads, _, size) = key[0], value[0], query[0].shape
-        attend = _attend_by_products if torch.is_autocast_enabled("cpu") else _attend_fused
-        results = []
-        for block, (keys, mask) in zip(
-            query[0].split(self._size, dim=1), self._masks(heads // len(key), query.dtype), strict=True
-        ):
-            grouped = block.reshape(len(key), -1, size)
-            attended = attend(grouped, key.index_select(1, keys), value.index_select(1, keys), mask, scale)
-            results.append(attended.reshape(heads, block.shape[1], -1).transpose(0, 1))
-        return torch.cat(results)[None].transpose(1, 2)
-
-    def _masks(self, group: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
-        if (group, dtype) not in self._repeated:
-            self._repeated[group, dtype] = [(keys, mask.to(dtype).repeat(group, 1)) for keys, mask in self._blocks]
-        return self._repeated[group, dtype]
+        (_, heads, count, size), key_heads = query.shape, key.shape[1]
+        if (kind := (heads // key_heads, query.dtype)) not in self._masks:
+            self._masks[kind] = [group.mask.to(query.dtype).repeat(1, 1, kind[0], 1) for group in self._groups]
+        attend = _attend_by_products if torch.is_autocast_enabled("cpu") else scaled_dot_product_attention
+        lengths, results = [group.mask.shape[1] * group.mask.shape[2] for group in self._groups], []
+        queries = pad(query[0], (0, 0, 0, sum(lengths) - count)) if sum(lengths) > count else query[0]
+        for own, group, mask in zip(queries.split(lengths, dim=1), self._groups, self._masks[kind], strict=True):
+            _, blocks, length, _ = group.mask.shape
+            grouped = own.reshape(key_heads, -1, blocks, length, size).transpose(1, 2).flatten(2, 3)
+            keys, values = (one[0].index_select(1, group.keys).unflatten(1, (blocks, -1)) for one in (key, value))
+            attended = attend(grouped, keys, values, mask, scale=scale).unflatten(2, (-1, length))
+            results.append(attended.permute(1, 3, 0, 2, 4).reshape(blocks * length, heads, -1))
+        return (torch.cat(results) if len(results) > 1 else results[0])[None, :count].transpose(1, 2)
 
 
-def _attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    return scaled_dot_product_attention(query[None], key[None], value[None], attn_mask=mask, scale=scale)[0]
+class _Blocks(NamedTuple):
+    """Blocks of queries that go into one call."""
+
+    keys: Tensor
+    mask: Tensor
+    """(1, block, query, key)"""
+
+    @classmethod
+    def of(cls, queries: list[Tensor], keys: list[Tensor], ends: Tensor, alignment: int) -> Self:
+        # Padding asks what the last node asks, and offers a key that comes after every node.
+        asking = pad_sequence(queries, batch_first=True, padding_value=len(ends) - 1).to(ends.device)[:, :, None]
+        offered = pad_sequence(keys, batch_first=True, padding_value=len(ends))
+        offered = pad(offered, (0, -offered.shape[1] % alignment), value=len(ends)).to(ends.device)[:, None]
+        real = offered.clamp(max=len(ends) - 1)
+        return cls(real.flatten(), torch.where((offered <= asking) & (asking < ends[real]), 0.0, -torch.inf)[None])
 
 
-def _attend_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """In bfloat16 on a CPU, this trains four times as fast as the fused kernel."""
-    return torch.baddbmm(mask, query, key.transpose(1, 2), alpha=scale or query.shape[-1] ** -0.5).softmax(-1) @ value
+def _attend_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *, scale: float | None) -> Tensor:
+    """For one block. In bfloat16 on a CPU, this trains four times as fast as the fused kernel."""
+    scores = torch.baddbmm(mask[0], query.squeeze(1), key.squeeze(1).mT, alpha=scale or query.shape[-1] ** -0.5)
+    return (scores.softmax(-1) @ value.squeeze(1))[:, None]
 
 
 def _attention(

@@ -1,4 +1,4 @@
-"""Make PyTorch use a CPU well.
+"""Choose the kernels that a network runs on, and make PyTorch use a CPU well.
 
 PyTorch sends float32 matrix products to MKL, which uses half the vector width on AMD processors. oneDNN, which ships
 in the same wheel, uses all of it and gives the same result up to rounding.
@@ -6,13 +6,16 @@ in the same wheel, uses all of it and gives the same result up to rounding.
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from forgetmark_eval.models.engine.accelerator import fused_norms, tf32_products
+from forgetmark_eval.models.model import LanguageModel
 
 _REORDER_BUDGET_BYTES = 2 * 2**30
 _CACHED_LOGITS = 2**20
@@ -74,18 +77,29 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
-def fast_linears(network: nn.Module, *, reorder: bool = False) -> Iterator[None]:
-    """Use oneDNN inside. `reorder` keeps a second copy of small models in its layout, which pays in decoding."""
+def fast_kernels(model: LanguageModel, *, reorder: bool = False) -> Iterator[None]:
+    """Inside, the network runs on the best kernels for its device. `reorder` pays in decoding on a CPU."""
+    on_gpu = model.device.type == "cuda"
+    forwards = fused_norms(model.network) if on_gpu else onednn_linears(model.network, reorder=reorder)
+    try:
+        for module, forward in forwards.items():
+            module.forward = forward
+        with tf32_products() if on_gpu and model.tf32 else nullcontext():
+            yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+
+
+def onednn_linears(network: nn.Module, *, reorder: bool) -> dict[nn.Module, Callable[..., Tensor]]:
+    """A forward pass for each layer that gains. `reorder` keeps a second copy of small models in oneDNN's layout."""
     layers: list[Any] = [module for module in network.modules() if _eligible(module)] if _has_onednn() else []
     reorder = reorder and sum(layer.weight.nbytes for layer in layers) <= _REORDER_BUDGET_BYTES
-    try:
-        for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128) if reorder else layer.weight
-            layer.forward = partial(_forward, weight, layer.bias)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+    arrange = torch.ops.mkldnn._reorder_linear_weight
+    return {
+        layer: partial(_forward, arrange(layer.weight.detach(), 128) if reorder else layer.weight, layer.bias)
+        for layer in layers
+    }
 
 
 def rows_at_once(logits: Tensor) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forgetmark_eval.models.engine.forward import logits_at, pack_spans
-from forgetmark_eval.models.engine.kernels import fast_linears, has_native_bfloat16
+from forgetmark_eval.models.engine.kernels import fast_kernels, has_native_bfloat16
 from forgetmark_eval.models.engine.packing import Pack, Span
 from forgetmark_eval.models.engine.placement import is_offloaded
 from forgetmark_eval.models.model import LanguageModel
@@ -119,7 +119,7 @@ def _of_group(examples: Sequence[Example], logits: Tensor, targets: Tensor) -> T
 def for_backward(model: LanguageModel, *, gradient_checkpointing: bool) -> Iterator[None]:
     # Autograd would otherwise keep the copy of every offloaded weight on the device.
     gradient_checkpointing |= is_offloaded(model.network) and model.network.supports_gradient_checkpointing
-    with _recomputing(model, enabled=gradient_checkpointing), fast_linears(model.network):
+    with _recomputing(model, enabled=gradient_checkpointing), fast_kernels(model):
         yield
 
 
