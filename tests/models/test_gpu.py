@@ -10,7 +10,9 @@ from forgetmark_eval.models.engine.attention import TreeLayout
 from forgetmark_eval.models.engine.packing import Span, pack_sequences
 from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.scoring import score
+from forgetmark_eval.models.training import gradients
 from tests.support.small import TOKENS, logits_of, save_small
+from tests.support.tiny import INSTRUCT
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -70,3 +72,9 @@ def test_tf32_keeps_the_weights_and_nearly_the_scores_and_is_not_left_on(device,
     assert scores[1] == pytest.approx(scores[0], abs=2e-3)
     assert (scores[0] == scores[1]) == (device == "cpu")
     assert torch.get_float32_matmul_precision() == before
+
+
+@pytest.mark.parametrize(("name", "bears_it"), [(INSTRUCT, True), ("EleutherAI/pythia-70m", False)])
+def test_a_model_that_bfloat16_ruins_is_trained_in_float32(name, bears_it, monkeypatch):
+    monkeypatch.setattr(gradients, "has_native_bfloat16", lambda _: True)
+    assert gradients.trains_in_bfloat16(load_model(name, to_train=True)) == bears_it

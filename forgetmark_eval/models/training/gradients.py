@@ -20,6 +20,8 @@ from forgetmark_eval.models.training.losses import PackLoss, Rows, evaluate
 from forgetmark_eval.progress import progress_bar
 
 _TEXTS_AT_ONCE = 64
+_PROBE = "The river rises in the hills, and it passes three small towns before it reaches the sea."
+_ROUNDING_KL = 0.02
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From a span's float32 logits and its targets to a scalar. A `PackLoss` is quicker on a GPU."""
@@ -45,11 +47,24 @@ class Step(NamedTuple):
     """Further examples, which run in the twin."""
 
 
+@torch.no_grad()
+def trains_in_bfloat16(model: LanguageModel) -> bool:
+    """Whether that is quicker, and keeps the predictions. Pythia's attention, for one, needs more digits."""
+    if not has_native_bfloat16(model.device):
+        return False
+    tokens, found = tuple(model.tokenizer(_PROBE)["input_ids"][: model.context_length]), []
+    ((pack, nodes),) = pack_spans(model, [Span(tokens, 1)])
+    for half in (False, True):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=half), logits_at(model, pack, nodes) as logits:
+            found.append(logits.float().log_softmax(-1).clamp(min=-1e4))
+    return float((found[0].exp() * (found[0] - found[1])).sum(-1).mean()) <= _ROUNDING_KL
+
+
 def backward_only(
     model: LanguageModel, examples: Sequence[Example], *, gradient_checkpointing: bool, label: str
 ) -> None:
     """Run the examples forward and backward for the sake of the caller's hooks, and change nothing."""
-    half = has_native_bfloat16(model.device)
+    half = trains_in_bfloat16(model)
     with (
         for_backward(model, gradient_checkpointing=gradient_checkpointing),
         adapter_settings(model, strength=1, autocast=half),

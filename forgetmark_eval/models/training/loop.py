@@ -12,9 +12,9 @@ from torch import Tensor
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.writing import atomic_file
-from forgetmark_eval.models.engine.kernels import has_native_bfloat16, return_freed_memory
+from forgetmark_eval.models.engine.kernels import return_freed_memory
 from forgetmark_eval.models.model import LanguageModel
-from forgetmark_eval.models.training.gradients import Step, accumulate_gradients, for_backward
+from forgetmark_eval.models.training.gradients import Step, accumulate_gradients, for_backward, trains_in_bfloat16
 from forgetmark_eval.models.training.lora import adapter_settings
 from forgetmark_eval.progress import progress_bar
 
@@ -49,7 +49,7 @@ def train(
     parameters, maps = _trained(model), preconditioners or {}
     optimizer = torch.optim.AdamW(parameters.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True)
     first_round, steps_done = _restore(checkpoint, parameters, optimizer)
-    half = mixed_precision and has_native_bfloat16(model.device)
+    half = mixed_precision and trains_in_bfloat16(model)
     for round_number in count(first_round):
         steps = rounds(round_number)
         if not steps:
