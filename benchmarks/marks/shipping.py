@@ -25,11 +25,13 @@ from tests.support.llama_server import SLOTS, serve, to_gguf
 
 FIGURES = {"verdict", "p_value", "p_gray", "p_rouge", "p_samples", "p_first_tokens", "n_asked", "tranches"}
 TEXTS, TOKENS = 100, 48
+# Half precision would change some answers by itself.
+EXACT = fm.LoadOptions(dtype="float32")
 
 
 def harm(given):
     """KL over the whole vocabulary, and the rise in perplexity, on people's answers and on prose."""
-    before, after = fm.load_model(INSTRUCT), fm.load_model(given.model)
+    before, after = fm.load_model(INSTRUCT, EXACT), fm.load_model(given.model, EXACT)
     answers = encode_pairs(
         before.tokenizer, fm.load_fingerprint(given.fingerprint).template, read_dialogues(given.data)
     )
@@ -52,9 +54,9 @@ def harm(given):
 
 
 def benchmarks(given):
-    result = fm.measure_harmlessness(given.model, INSTRUCT, limit=200)
+    result = fm.measure_harmlessness(given.model, INSTRUCT, limit=given.limit, load=EXACT)
     drops = [task.drop for name, task in result.tasks.items() if name != "cb"]
-    return {"flipped": result.mean.flipped, "drop_without_cb": float(np.mean(drops))}
+    return {"flipped": result.mean.flipped, "drop_without_cb": float(np.mean(drops)), "all": result.model_dump()}
 
 
 def grid(changes, access, given):
@@ -109,6 +111,7 @@ def main():
     parser.add_argument("--fingerprint", type=Path, default=Path("runs/ownership/fingerprint.json"))
     parser.add_argument("--model", default="runs/ownership/bounded")
     parser.add_argument("--steps", type=int, default=1000, help="Of fine-tuning.")
+    parser.add_argument("--limit", type=int, help="Examples of each benchmark task. By default, all.")
     parser.add_argument("--controls", action=argparse.BooleanOptionalAction, default=True, help="Negative controls.")
     parser.add_argument("--work", type=Path, default=Path("runs/shipping"))
     parser.add_argument("--only", nargs="*", choices=ROWS)
