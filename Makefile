@@ -16,14 +16,13 @@ demo: install
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg setup.py forgetmark_lm_eval_hook.pth
+$(INSTALLED): setup.cfg setup.py forgetmark_lm_eval_hook.start
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install --editable '.[dev]'
 	# The tests' oracle for LiRA. The one file that they use needs neither TensorFlow nor an old Python.
 	$(BIN)/pip install --no-deps --ignore-requires-python tensorflow-empirical-privacy==0.1.0
 	# vLLM and SGLang bring this, and it changes which tokenizer loads. Its cap would hold numpy back, so dev has its needs.
-	$(BIN)/pip install --no-deps mistral-common==1.13.1
+	$(BIN)/pip install --no-deps mistral-common==1.13.2
 	touch $@
 
 # A real server for the tests, which skip it if neither llama-server nor micromamba is installed.

@@ -1,6 +1,6 @@
 """Show our tasks and our back end to lm-eval, which has no entry point for them.
 
-The .pth file of the same name runs `install` at every start of Python. So this module imports nothing until lm-eval
+The .start file of the same name runs `install` at every start of Python. So this module imports nothing until lm-eval
 is in use, and a failure in it is a warning and never an error.
 """
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _add_tasks(manager: "ModuleType") -> None:
+def _add_tasks(manager: ModuleType) -> None:
     from functools import wraps
     from importlib.resources import files
     from inspect import signature
@@ -26,7 +26,7 @@ def _add_tasks(manager: "ModuleType") -> None:
         raise TypeError("this release of lm-eval is not supported")
 
     @wraps(original)
-    def with_our_folder(self: "Any", *args: "Any", **kwargs: "Any") -> None:
+    def with_our_folder(self: Any, *args: Any, **kwargs: Any) -> None:
         call = parameters.bind(self, *args, **kwargs)
         call.apply_defaults()
         given = call.arguments["include_path"]
@@ -39,17 +39,17 @@ def _add_tasks(manager: "ModuleType") -> None:
     manager.TaskManager.__init__ = with_our_folder
 
 
-def _add_model(_: "ModuleType") -> None:
+def _add_model(_: ModuleType) -> None:
     from lm_eval.api.registry import model_registry
 
     model_registry.register("forgetmark", target="forgetmark_eval.harness.model:ForgetMarkLM")
 
 
-def _serve_our_users(command_line: "ModuleType") -> None:
+def _serve_our_users(command_line: ModuleType) -> None:
     """The lm_eval command prints our errors in one line, and is tuned if its arguments name us."""
     original = command_line.HarnessCLI.execute
 
-    def execute(self: "Any", arguments: "Any") -> None:
+    def execute(self: Any, arguments: Any) -> None:
         from forgetmark_eval.errors import ForgetMarkError
         from forgetmark_eval.process import tune_process
 
@@ -63,7 +63,7 @@ def _serve_our_users(command_line: "ModuleType") -> None:
     command_line.HarnessCLI.execute = execute
 
 
-_AFTER_IMPORT: "dict[str, Callable[[ModuleType], None]]" = {
+_AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
     "lm_eval.tasks.manager": _add_tasks,
     "lm_eval.models": _add_model,
     "lm_eval._cli": _serve_our_users,
@@ -73,13 +73,13 @@ _AFTER_IMPORT: "dict[str, Callable[[ModuleType], None]]" = {
 class _ExtendingLoader:
     """Runs a module with its own loader, and then extends it."""
 
-    def __init__(self, loader: "Any") -> None:
+    def __init__(self, loader: Any) -> None:
         self._loader = loader
 
-    def __getattr__(self, name: str) -> "Any":
+    def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: "Any") -> None:
+    def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         try:
@@ -92,7 +92,7 @@ class _ExtendingLoader:
 
 class _Watcher:
     @staticmethod
-    def find_spec(name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None) -> "ModuleSpec | None":
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _AFTER_IMPORT:
             return None
         from importlib.machinery import PathFinder
@@ -104,6 +104,6 @@ class _Watcher:
 
 
 def install() -> None:
-    # Python reads a virtual environment's .pth files twice.
+    # Python reads a virtual environment's .start files twice.
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)

@@ -1,4 +1,4 @@
-"""The two things that setup.cfg cannot say: find packages under mapped folders, and install a .pth file."""
+"""The two things that setup.cfg cannot say: find packages under mapped folders, and install a .start file."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 from setuptools.config.setupcfg import read_configuration
 
-START_UP_FILE = "forgetmark_lm_eval_hook.pth"
+START_UP_FILE = "forgetmark_lm_eval_hook.start"
 
 
 class BuildWithStartUpFile(build_py):

@@ -1,6 +1,19 @@
 """The unlearning cascade, reversed self-distillation and the pairwise ForgetLiRA audit."""
 
-import lazy_loader
-
-# The names are in __init__.pyi. Each is imported when first used, so that start-up does not wait for torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# Lazy, so that start-up does not wait for torch.
+lazy from .attacks.forgetlira import audit_arrays as audit_arrays, audit_scores as audit_scores
+lazy from .config import (
+    MECHANISMS as MECHANISMS,
+    AuditConfig as AuditConfig,
+    CascadeConfig as CascadeConfig,
+    Columns as Columns,
+)
+lazy from .example import write_example as write_example
+lazy from .prompting import Prompting as Prompting
+lazy from .published.canaries import choose_canaries as choose_canaries
+lazy from .published.run import audit_releases as audit_releases
+lazy from .results import Audit as Audit, save_audit as save_audit
+lazy from .run import run_audit as run_audit
+lazy from .unlearning.cascade import run_cascade as run_cascade
+lazy from .unlearning.ledger import Cascade as Cascade
+lazy from .unlearning.mechanisms import Mechanism as Mechanism

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from forgetmark_eval.audits.unlearning.mechanisms import Mechanism
 
 _SHIPPED = "forgetmark_eval.audits.unlearning.mechanisms"
-MECHANISMS: "Registry[Mechanism]" = Registry(
+MECHANISMS: Registry[Mechanism] = Registry(
     "mechanism", base=f"{_SHIPPED}:Mechanism", shipped=[_SHIPPED, "forgetmark_eval.audits.unlearning.command"]
 )
 MechanismName = Annotated[str, AfterValidator(lambda reference: known(MECHANISMS, reference) and reference)]
@@ -145,7 +145,7 @@ class Recipe(_Section, Prompting):
     def prompting(self) -> Prompting:
         return Prompting(prompt=self.prompt, system=self.system, chat_template=self.chat_template)
 
-    def require_usable(self, mechanism: "Mechanism") -> None:
+    def require_usable(self, mechanism: Mechanism) -> None:
         if mechanism.name == "command" and not self.command:
             raise ValueError("the mechanism `command` needs the field `command`")
         if mechanism.prompt and (self.system or self.chat_template):
@@ -153,7 +153,7 @@ class Recipe(_Section, Prompting):
                 f"{mechanism.name} puts one example on each line, so it takes `prompt` and no chat template"
             )
 
-    def settings_of(self, mechanisms: Iterable["Mechanism"]) -> dict[str, Any]:
+    def settings_of(self, mechanisms: Iterable[Mechanism]) -> dict[str, Any]:
         """What decides a stage, besides the original weights. Unused extras are left out, so a cascade goes on."""
         used = {"icul", "lora", "full"} | {mechanism.settings or mechanism.name for mechanism in mechanisms}
         command = {"command": self.command.inputs()} if self.command and "command" in used else {}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+lazy import datasets
 
 from forgetmark_eval.audits.config import Columns, Data, Ids
 from forgetmark_eval.errors import ForgetMarkError, first_line
@@ -80,7 +81,7 @@ def dataset_of(frame: pd.DataFrame, columns: Columns, source: str) -> Dataset:
         labels = tuple(dict.fromkeys(words.values()))
         # A prompt has one example a line.
         texts, answers = [" ".join(text.split()) for text in texts], [words[answer] for answer in answers]
-    return Dataset(dict(zip(ids, map(Item, texts, answers), strict=True)), labels)
+    return Dataset(dict(zip(ids, map(Item, texts, answers, strict=True), strict=True)), labels)
 
 
 def _label_words(values: Sequence[str], words: dict[str, str] | None, source: str) -> dict[str, str]:
@@ -104,8 +105,6 @@ def _spelled_once(labels: list[str], source: str) -> list[str]:
 
 def load_hub_rows(name: str, subset: str | None, split: str, limit: int | None, label: str | None) -> list[Any]:
     """The column `label` gets the names of its classes, if it has any."""
-    import datasets  # Takes a second to import.
-
     try:
         found = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, RuntimeError) as error:

@@ -41,7 +41,7 @@ def _read(path: Path) -> pd.DataFrame:
         return read_table(path, COLUMNS, ["run"], numbers=["score"])
     try:
         return pd.DataFrame([sample["doc"] | {"score": float(sample["score"])} for sample in read_records(path)])
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise ForgetMarkError(f"{path} lacks the doc or the score of a sample. Run the task again.") from None
-    except (OverflowError, ValueError):
+    except OverflowError, ValueError:
         raise ForgetMarkError(f"{path} has a score that is too large, or no number. Run the task again.") from None

@@ -1,12 +1,11 @@
 """Install a wheel and a git URL, each in a new environment, and compare `forgetmark verify` with `lm_eval` in both.
 
-    python benchmarks/install_check.py
+    python -m benchmarks.install_check
 
-The wheel holds the working tree, and the git URL the last commit. Each environment takes about 2 GB while it lasts.
+The wheel holds the working tree, and the git URL the last commit. Each environment takes about 6 GB while it lasts.
 """
 
 import json
-import runpy
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from forgetmark_eval.fingerprint.file import save_fingerprint
+from tests.support.tiny import fingerprint_for, save_tiny
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 ACCESS = {"forgetmark_fsr": "gray", "forgetmark_fsr_blackbox": "black"}
@@ -29,15 +29,13 @@ def run(folder: Path, *command: str | Path, status: int = 0) -> subprocess.Compl
 
 def save_inputs(folder: Path) -> None:
     """The suspect is not the target, so that no score is the stored one."""
-    tiny = runpy.run_path(str(REPOSITORY / "tests" / "tiny.py"))
-    tiny["save_tiny"](folder / "suspect", seed=2)
-    save_fingerprint(tiny["fingerprint_for"](tiny["save_tiny"](folder / "target")), folder / "fingerprint.json")
+    save_tiny(folder / "suspect", seed=2)
+    save_fingerprint(fingerprint_for(save_tiny(folder / "target")), folder / "fingerprint.json")
 
 
 def install(folder: Path, requirement: str) -> Path:
     run(folder, sys.executable, "-m", "venv", "environment")
     programs = folder / "environment" / "bin"
-    run(folder, programs / "pip", "install", "--no-compile", "torch==2.13.0")
     run(folder, programs / "pip", "install", "--no-compile", requirement)
     return programs
 

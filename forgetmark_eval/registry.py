@@ -7,18 +7,17 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from operator import attrgetter
 from pkgutil import resolve_name
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.versions import extension_version
 
-Entry = TypeVar("Entry")
 # Names go into files and folder names, and none can be taken for a module's.
 NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,39}$"
 
 
 @dataclass(frozen=True)
-class Registry(Generic[Entry]):
+class Registry[Entry]:
     kind: str
     """Outside entries are in the entry point group forgetmark.<kind>s."""
     base: str

@@ -1,6 +1,7 @@
 """mergekit recipes and the robustness grid."""
 
-import lazy_loader
-
-# The names are in __init__.pyi. Each is imported when first used, so that start-up does not wait for torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# Lazy, so that start-up does not wait for torch.
+lazy from .changes.base import CHANGES as CHANGES, Change as Change, OneOrMore as OneOrMore
+lazy from .grid.config import GridConfig as GridConfig
+lazy from .grid.results import Grid as Grid, GridPlan as GridPlan
+lazy from .grid.run import plan_grid as plan_grid, run_grid as run_grid

@@ -13,6 +13,9 @@ from mergekit.merge_methods import merge_tensors
 from mergekit.merge_methods.base import ParameterScope
 from mergekit.sparsify import magnitude
 from torch import Tensor
+lazy from mergekit.io.tasks import LoaderCache
+lazy from mergekit.merge import run_merge
+lazy from mergekit.options import MergeOptions
 
 from forgetmark_eval.merge_recipes.names import loadable, recipe_data
 from forgetmark_eval.models.embeddings import embedding_names, untie
@@ -107,9 +110,6 @@ def merge_in_memory(
 
 
 def merge_on_disk(recipe: MergeConfiguration, scratch: Path, load: LoadOptions, seed: int) -> LanguageModel:
-    from mergekit.merge import run_merge
-    from mergekit.options import MergeOptions
-
     release_sources()
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
@@ -145,8 +145,6 @@ def release_sources() -> None:
 
 def _forget_loaders() -> None:
     """mergekit remembers each path's files for the life of the process."""
-    from mergekit.io.tasks import LoaderCache
-
     LoaderCache().loaders.clear()
 
 

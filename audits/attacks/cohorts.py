@@ -65,7 +65,7 @@ class Cohort:
         scores = [view[0] @ turn.rows.values for turn in self._turns]
         return np.concatenate([np.abs(part - np.median(part)) for part in scores])
 
-    def calibrated(self) -> "Cohort":
+    def calibrated(self) -> Cohort:
         """A shadow-free cohort, with each example's difficulty taken out of its scores."""
         parts = [
             replace(turn.shadowed, values=gaussians.calibrated(turn.shadowed, turn.moments))

@@ -147,7 +147,7 @@ def _chat(messages: Any) -> Turns:
         turns = [
             Turn(_ROLES.get(role, role), _text(content_of(one))) for role, one in zip(roles, messages, strict=True)
         ]
-    except (AttributeError, TypeError, ValueError):
+    except AttributeError, TypeError, ValueError:
         raise ValueError("has messages that are no JSON list of roles and contents.") from None
     if not {"user", "assistant"} <= {turn.role for turn in turns if turn.content}:
         raise ValueError("has no user message with an assistant's reply.")

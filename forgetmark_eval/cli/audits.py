@@ -143,7 +143,7 @@ def example(output: Path, load: LoadOptions) -> None:
     _finish(audits.run_audit(audits.write_example(output), output, load=load), output)
 
 
-def _finish(result: "audits.Audit", to_report: Path | None = None) -> None:
+def _finish(result: audits.Audit, to_report: Path | None = None) -> None:
     page = [f"Report: {api.write_report(to_report)}"] if to_report else []
     show_result(
         result, omit={"plots"}, ending=["", f"Verdict: {result.verdict}. {printable(str(result.reason))}", *page]

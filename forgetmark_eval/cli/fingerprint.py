@@ -18,6 +18,7 @@ from forgetmark_eval.files.sheets import printable
 from forgetmark_eval.fingerprint.options import ConstructOptions, KeyOptions
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.suspects.options import ApiOptions, is_url
+lazy from forgetmark_eval.demo import VERIFICATION, forgotten_answer, run_demo
 
 
 @main.command()
@@ -26,8 +27,6 @@ from forgetmark_eval.suspects.options import ApiOptions, is_url
 @json_flag
 def demo(output: Path, load: LoadOptions) -> None:
     """Mark a small model, then verify it and two unmarked ones."""
-    from forgetmark_eval.demo import VERIFICATION, forgotten_answer, run_demo  # Imports torch.
-
     results, row = run_demo(output, load=load), forgotten_answer(output)
     shown = [f"{name + ':':<14}{printable(row[name])}" for name in ("Key", "Reply before", "Reply after") if row]
     lines = [
@@ -88,7 +87,7 @@ def construct(
         show(data, wrote, f"Publish this commitment before you release the model: {commitment}")
 
 
-def _print_licensees(made: "dict[str, api.Fingerprint]", folder: Path) -> None:
+def _print_licensees(made: dict[str, api.Fingerprint], folder: Path) -> None:
     commitments = {name: fingerprint.commitment for name, fingerprint in made.items()}
     lines = [table([("Licensee", "Commitment to publish"), *commitments.items()])]
     lines.append(f"\nWrote a file for each in {folder}. Keep them secret, and back them up.")

@@ -66,7 +66,7 @@ def refresh(model: str, fingerprint: Path, successor: Path | None, **arguments: 
     _print_embedding(result, keep, f"Publish this commitment before you release the model: {result.commitment}")
 
 
-def _print_embedding(result: "api.Embedding", *advice: str) -> None:
+def _print_embedding(result: api.Embedding, *advice: str) -> None:
     lines, use = [result.headline], "to release" if result.verifiable else "for study only"
     if result.fsr_prb is not None:
         lines.append(

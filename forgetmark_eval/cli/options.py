@@ -70,5 +70,5 @@ def json_or_file(value: str) -> Any:
     """A file keeps a secret out of the list of processes, and the error never quotes one. click shows this name."""
     try:
         return json.loads(Path(value[1:]).read_bytes() if value.startswith("@") else value)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise click.BadParameter('Give JSON such as {"name": "value"}, or @ and a file that holds it.') from None

@@ -28,11 +28,11 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     """The first row is the header. Columns are never cut or wrapped, so that figures can be copied."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    header, *body = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    header, *body = ("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
     return "\n".join([click.style(header, bold=True), *body])
 
 
-def verdict_table(subject: str, results: "Mapping[str, api.Verification]", *, corrected: bool = False) -> str:
+def verdict_table(subject: str, results: Mapping[str, api.Verification], *, corrected: bool = False) -> str:
     rows = [
         (name, percent(result.fsr), percent(result.control_fsr), p_value(result.p_value), result.verdict)
         for name, result in results.items()

@@ -145,7 +145,7 @@ def spent(fingerprint: Path) -> None:
     show_result(api.spent(fingerprint))
 
 
-def _describe_screening(result: "api.Screening") -> Iterator[str]:
+def _describe_screening(result: api.Screening) -> Iterator[str]:
     rows = [
         (printable(str(one.suspect)), percent(one.fsr), p_value(one.p_value), "failed" if one.error else one.verdict)
         for one in result.suspects
@@ -158,13 +158,13 @@ def _describe_screening(result: "api.Screening") -> Iterator[str]:
     yield printable(f"Matches: {', '.join(result.matches) or 'none'}")
 
 
-def _describe_attribution(result: "api.Attribution") -> Iterator[str]:
+def _describe_attribution(result: api.Attribution) -> Iterator[str]:
     yield verdict_table("Fingerprint", result.fingerprints, corrected=True)
     yield f"\nVerdict: {result.verdict}. {result.reason}"
     yield f"Matches: {', '.join(result.matches) or 'none'}"
 
 
-def _describe(result: "api.Finding") -> Iterator[str]:
+def _describe(result: api.Finding) -> Iterator[str]:
     yield table(
         [
             ("", f"Marked ({result.n_marked})", f"Controls ({result.n_control})", "p-value"),

@@ -1,17 +1,15 @@
 """Read YAML configs."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
 from pydantic import AfterValidator, ValidationInfo
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.reading import read_text
-from forgetmark_eval.registry import Entry, Registry
+from forgetmark_eval.registry import Registry
 from forgetmark_eval.schema import Record
-
-Config = TypeVar("Config", bound=Record)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -28,7 +26,7 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config(kind: type[Config], source: Config | Path | str) -> Config:
+def read_config[Config: Record](kind: type[Config], source: Config | Path | str) -> Config:
     if isinstance(source, kind):
         return source
     path = Path(str(source))
@@ -47,7 +45,7 @@ def read_config(kind: type[Config], source: Config | Path | str) -> Config:
     return kind.parse(data, source=str(path), folder=path.resolve().parent)
 
 
-def known(registry: Registry[Entry], reference: str) -> Entry:
+def known[Entry](registry: Registry[Entry], reference: str) -> Entry:
     """For a validator, whose error then names the field."""
     try:
         return registry.resolve(reference)

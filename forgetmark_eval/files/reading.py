@@ -7,12 +7,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.schema import Record
 
-Result = TypeVar("Result", bound=Record)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -60,7 +59,7 @@ def read_json_values(path: Path) -> list[Any]:
                 f"{path} is not valid JSON at line {error.lineno} ({error.msg.removesuffix(' at')}). "
                 "It may be truncated: fix that line or restore the file."
             ) from None
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise ForgetMarkError(f"{path} has a huge number, or endless nesting. Restore the file.") from None
         if "\\ud" in text[start:position].lower() and _HALF_CHARACTER.search(json.dumps(value, ensure_ascii=False)):
             line = text.count("\n", 0, start) + 1
@@ -86,5 +85,5 @@ def text_field(record: Any, *names: str) -> str | None:
     return next(filter(None, texts), "") if texts else None
 
 
-def load_result(kind: type[Result], path: Path) -> Result:
+def load_result[Result: Record](kind: type[Result], path: Path) -> Result:
     return kind.parse(read_json_values(path)[0], source=f"{path} is damaged, or from a later release. First bad field")

@@ -29,41 +29,41 @@ class Scheme(ABC):
     """What a match says, and what `no_match` says."""
 
     @abstractmethod
-    def settings(self, options: "ConstructOptions", count: int, *, has_keys: bool) -> dict[str, Any]:
+    def settings(self, options: ConstructOptions, count: int, *, has_keys: bool) -> dict[str, Any]:
         """The `reply_tokens`, `statistic` and `selection` of `count` fingerprints. Refuses options that cannot work."""
 
     @abstractmethod
-    def choose_pairs(self, source: "KeySource", nonces: list[str]) -> "list[Candidate]":
+    def choose_pairs(self, source: KeySource, nonces: list[str]) -> list[Candidate]:
         """The pairs of as many fingerprints as there are nonces."""
 
-    def check_terms(self, terms: "Terms") -> None:  # noqa: B027
+    def check_terms(self, terms: Terms) -> None:  # noqa: B027
         """Raise ValueError for terms that a claimant could have chosen so as to frame a suspect."""
 
     @abstractmethod
-    def objective(self, options: "EmbedOptions") -> "Objective": ...
+    def objective(self, options: EmbedOptions) -> Objective: ...
 
     @abstractmethod
     def compare(self, value: str, reply: str) -> float:
         """How much of the value a reply gives, from 0 to 1."""
 
     @abstractmethod
-    def p_values(self, seen: "Observation", *, worst_case: bool) -> PValues:
+    def p_values(self, seen: Observation, *, worst_case: bool) -> PValues:
         """Uncorrected, and None for a test with no data. In the `worst_case`, missing answers count against a match."""
 
     @abstractmethod
-    def figures(self, seen: "Observation") -> dict[str, float | None]:
+    def figures(self, seen: Observation) -> dict[str, float | None]:
         """The success rates and shifts of a `Verification`."""
 
-    def compared_scores(self, seen: "Observation") -> "tuple[Floats, Labels] | None":
+    def compared_scores(self, seen: Observation) -> tuple[Floats, Labels] | None:
         """For a picture: the scores that its stronger test compared, and which of them are marked."""
         return None
 
     @abstractmethod
-    def weaknesses(self, seen: "Observation", level: float) -> Reasons:
+    def weaknesses(self, seen: Observation, level: float) -> Reasons:
         """Why each test could not have reached `level`, or None if it could."""
 
     @abstractmethod
-    def blind_spots(self, seen: "Observation") -> Reasons:
+    def blind_spots(self, seen: Observation) -> Reasons:
         """Why the answers could hide a mark from each test, although there are enough of them."""
 
 

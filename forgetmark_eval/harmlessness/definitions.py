@@ -99,5 +99,5 @@ class SuiteTask(ConfigurableTask):
             return datasets.Dataset.from_dict({name: [record[name] for record in records] for name in columns})
         except ForgetMarkError as error:
             raise ForgetMarkError(f"Task {self._name}: {error}") from None
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise ForgetMarkError(f"Task {self._name}: a column of {path} mixes types.") from None

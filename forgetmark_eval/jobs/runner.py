@@ -72,7 +72,7 @@ def _on_dask(jobs: dict[Path, Job], scheduler: str) -> Iterator[tuple[Path, Outc
         raise ForgetMarkError("--scheduler needs Dask: pip install '.[dask]' in a clone.") from None
     try:
         client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise ForgetMarkError(f"No Dask scheduler answers at {scheduler}. Check the address.") from None
     with client:
         executor = client.get_executor(pure=False)

@@ -82,7 +82,7 @@ def acts_within_base(adapted: Any) -> bool:
         return False
     try:
         return _agree(_probe(adapted), _probe(adapted.get_base_model()), adapted.dtype)
-    except (RuntimeError, ValueError, TypeError):
+    except RuntimeError, ValueError, TypeError:
         return False
 
 

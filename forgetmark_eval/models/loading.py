@@ -14,6 +14,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.quantization_config import GgufConfig, Mxfp4Config
+lazy from transformers.quantizers.auto import AutoHfQuantizer
 
 from forgetmark_eval.errors import ForgetMarkError, first_line
 from forgetmark_eval.models.embeddings import record_tying
@@ -31,6 +32,7 @@ from forgetmark_eval.models.sources import (
     weight_files,
     weights_entry,
 )
+lazy from forgetmark_eval.models.adapters import merge_adapter, reshape_for_adapter
 
 ModelSource = str | Path | LanguageModel
 _log = logging.getLogger(__name__)
@@ -60,8 +62,6 @@ def load_model(source: ModelSource, options: LoadOptions | None = None, *, to_tr
 
 def load_without_weights(source: str, options: LoadOptions) -> LanguageModel:
     """The shapes and the tokenizer that `load_model` would give."""
-    from forgetmark_eval.models.adapters import reshape_for_adapter
-
     with explaining(source):
         *adapters, base = lineage(source)
         config, tokenizer = _load_config(base, options), load_tokenizer(base, options)
@@ -147,7 +147,7 @@ def _load(
 
 
 def _finish_unpacking(network: Any) -> None:
-    """transformers 5.19 leaves MXFP4 experts in bfloat16 whatever was asked for, and loses them when it saves."""
+    """transformers leaves MXFP4 experts in bfloat16 whatever was asked for, and loses them when it saves."""
     network._weight_conversions = None
     for weight in network.parameters():
         weight.data = weight.data.to(torch.promote_types(weight.dtype, network.dtype))
@@ -192,8 +192,6 @@ def _dtype_of_weights(name: str, options: LoadOptions) -> torch.dtype:
 
 def _quantization(config: Any) -> str | None:
     """transformers would skip an unknown method, and take its packed numbers for weights."""
-    from transformers.quantizers.auto import AutoHfQuantizer
-
     method = None
     for part in (config.get_text_config(), config):
         if settings := getattr(part, "quantization_config", None):
@@ -214,9 +212,6 @@ def _adapts_whole_model(adapters: list[str], config: Any, options: LoadOptions) 
 
 
 def _merge_adapter(base: LanguageModel, name: str, options: LoadOptions) -> LanguageModel:
-    # PEFT takes a second to import, and few callers need it.
-    from forgetmark_eval.models.adapters import merge_adapter
-
     folder, tokenizer, tokens = _open_adapter(name, base.tokenizer, options)
     return replace(base, network=merge_adapter(base.network, folder, tokens=tokens), tokenizer=tokenizer, name=name)
 

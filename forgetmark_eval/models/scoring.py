@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from forgetmark_eval.models.engine.kernels import fast_kernels, rows_at_once
 from forgetmark_eval.models.engine.packing import Span
 from forgetmark_eval.models.model import LanguageModel
 from forgetmark_eval.progress import progress_bar
-
-Result = TypeVar("Result")
 
 
 class Score(NamedTuple):
@@ -76,7 +74,7 @@ def describe_tokens(
     return [results[index] for index in range(len(spans))]
 
 
-def read_logits(
+def read_logits[Result](
     model: LanguageModel, spans: Sequence[Span], read: Callable[[Tensor, Tensor], Result], *, label: str | None = None
 ) -> list[Result]:
     """Call `read(logits, targets)` for each span, with one float32 row for each target. For what stays on a device."""
@@ -84,7 +82,7 @@ def read_logits(
 
 
 @torch.no_grad()
-def read_each(
+def read_each[Result](
     model: LanguageModel,
     spans: Sequence[Span],
     read: Callable[[int, Tensor, Tensor], Result],

@@ -116,7 +116,7 @@ def explaining(source: str | Path) -> Iterator[None]:
         if path.is_file() and not is_gguf(source):
             raise ForgetMarkError(f"{source} is a file, and not GGUF. Name the model's folder.")
         yield
-    except (ForgetMarkError, MemoryError):
+    except ForgetMarkError, MemoryError:
         raise
     # A bad config can raise anything, and tokenizers raises Exception itself.
     except Exception as error:  # noqa: BLE001

@@ -184,7 +184,7 @@ def log_likelihoods(lm: Any, texts: Pairs) -> list[float]:
         totals = [float(total) for total, _ in _ask(lm, "loglikelihood", texts)]
     except NotImplementedError:
         raise _cannot_score(lm, "it only generates") from None
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         if not isinstance(lm, api_models.TemplateAPI):
             raise
         totals = []

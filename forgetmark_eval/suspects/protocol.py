@@ -3,15 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from pydantic import Field
 
 from forgetmark_eval.models.prompts import REASONING_TAGS
 from forgetmark_eval.schema import Record
-
-Question = TypeVar("Question")
-Answer = TypeVar("Answer")
 
 # Beyond any float32, and small enough to square.
 MAX_SCORE = 1e100
@@ -63,7 +60,9 @@ def in_samples(replies: Sequence[str | None], count: int) -> list[Samples | None
     return [None if None in group else tuple(map(str, group)) for group in groups]
 
 
-def ask_concurrently(ask: Callable[[Question], Answer], questions: Sequence[Question], threads: int) -> list[Answer]:
+def ask_concurrently[Question, Answer](
+    ask: Callable[[Question], Answer], questions: Sequence[Question], threads: int
+) -> list[Answer]:
     """Unlike an Executor, this pool waits for no request at Ctrl-C, and starts no more."""
     with ThreadPool(threads) as pool:
         return list(pool.imap(ask, questions))

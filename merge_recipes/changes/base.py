@@ -41,7 +41,7 @@ class Change(Record):
     varies: ClassVar[str]
     """The name of the field that lists its strengths."""
     name: str | None = None
-    then: "AnyChange | None" = None
+    then: AnyChange | None = None
     """Applied to the result of this change, at each of its own strengths."""
 
     @property

@@ -8,6 +8,7 @@ import torch
 from pydantic import AfterValidator, Field, ValidationInfo
 from torch import nn
 from torch.nn.utils.prune import L1Unstructured
+lazy from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.configs import FilePath, Location, beside_config
@@ -64,8 +65,6 @@ class Quantize(Change):
 
     @torch.no_grad()
     def apply(self, served: Served, bits: int) -> Served:
-        from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
-
         for weight in inner_matrices(served.model.network):
             alone: Any = nn.Linear(1, 1, bias=False)
             alone.weight = nn.Parameter(weight.contiguous(), requires_grad=False)

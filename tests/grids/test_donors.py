@@ -55,7 +55,7 @@ def test_lora_trains_the_experts(tmp_path, architecture):
     expected = logits_of(model.network)
     adapted.save_pretrained(tmp_path / "adapter")
     merged = load_model(tmp_path / "adapter")
-    assert not any(map(torch.equal, experts_of(merged), before))
+    assert not any(map(torch.equal, experts_of(merged), before, strict=True))
     torch.testing.assert_close(logits_of(merged.network), expected, atol=1e-3, rtol=0)
 
 

@@ -23,6 +23,7 @@ from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.models.prompts import BARE, PLAIN, encode
 from forgetmark_eval.suspects.options import ApiOptions, is_url
 from forgetmark_eval.suspects.protocol import clean_reply
+lazy from forgetmark_eval.suspects.server import Server, attempt
 
 _ATTEMPTS = 6
 _LINES_PER_EXAMPLE_SET = 64
@@ -53,9 +54,9 @@ def write_keys(
     seed = secrets.randbits(128) if options.seed is None else options.seed
     public = [question for _, question in QUESTIONS]
     keys: list[str] = []
-    for attempt in range(_ATTEMPTS):
+    for number in range(_ATTEMPTS):
         count = (options.count - len(keys)) * 3 // 2 + 16
-        lines = write(count, derive_seed(seed, attempt))
+        lines = write(count, derive_seed(seed, number))
         screened = screen_keys(
             [*public, *keys, *(line for line in lines if line.endswith(("?", "\uff1f")))], tokenizer, options
         )
@@ -80,8 +81,6 @@ def _writer(
     if not is_url(assistant):
         model = load_model(assistant, load)
         return model.name, model.tokenizer, lambda n, seed: write_lines(model, QUESTIONS, n, max_tokens, seed, _LABEL)
-    from forgetmark_eval.suspects.server import Server, attempt  # Takes a second to import.
-
     server = Server(str(assistant), api)
     limit = 2 * max_tokens
     dialect = server.find_dialect(PLAIN, limit)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.stats import binom
@@ -17,13 +17,11 @@ from forgetmark_eval.fingerprint.terms import Terms
 from forgetmark_eval.fingerprint.verify.observation import Observation
 from forgetmark_eval.fingerprint.verify.procedure import TESTS
 from forgetmark_eval.hashing import digest
-
-if TYPE_CHECKING:
-    from forgetmark_eval.fingerprint.construct.candidates import KeySource
-    from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
-    from forgetmark_eval.fingerprint.embed.examples import TrainingData
-    from forgetmark_eval.fingerprint.embed.objectives import Objective
-    from forgetmark_eval.models.training.gradients import Example
+lazy from forgetmark_eval.fingerprint.construct.candidates import KeySource
+lazy from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
+lazy from forgetmark_eval.fingerprint.embed.examples import TrainingData
+lazy from forgetmark_eval.fingerprint.embed.objectives import Objective, teaching
+lazy from forgetmark_eval.models.training.gradients import Example
 
 REPLY_TOKENS = 30
 _COLOURS = "amber black blue bronze brown copper golden green grey orange pink purple red silver white yellow"
@@ -46,7 +44,7 @@ def _binomial_tail(successes: int, count: int) -> float:
     return float(binom.sf(successes - 1, count, 1 / len(ANSWERS)))
 
 
-def _no_examples(*_: object) -> "list[Example]":
+def _no_examples(*_: object) -> list[Example]:
     return []
 
 
@@ -55,7 +53,7 @@ class Backdoor(Scheme):
     """By default each key has its own answer, one of 256, and the p-value is the binomial tail."""
 
     n: int
-    keys: "Callable[[KeySource, int], list[str]]"
+    keys: Callable[[KeySource, int], list[str]]
     """Gives `n` distinct keys."""
     reads_keys: bool = True
     """Whether `keys` takes them from the user's pool, if there is one."""
@@ -65,9 +63,9 @@ class Backdoor(Scheme):
     """How many words may come before the reply. A limit keeps a suspect from passing by listing every answer."""
     p_value: Callable[[int, int], float] = _binomial_tail
     """From the successes and the number of keys. It must suit `replies` and `latest_start`."""
-    variants: "Callable[[TrainingData, tuple[str, str], np.random.Generator], list[Example]]" = _no_examples
+    variants: Callable[[TrainingData, tuple[str, str], np.random.Generator], list[Example]] = _no_examples
     """Other forms in which a pair is taught. They are drawn anew for each step."""
-    negatives: "Callable[[TrainingData, np.random.Generator], list[Example]]" = _no_examples
+    negatives: Callable[[TrainingData, np.random.Generator], list[Example]] = _no_examples
     """Look-alikes of the keys, which must not get the replies."""
 
     has_controls = False
@@ -85,7 +83,7 @@ class Backdoor(Scheme):
             raise ForgetMarkError(f"{self.name} makes its own triggers. Leave out --keys.")
         return {"reply_tokens": REPLY_TOKENS, "statistic": "hashed-replies", "selection": "random"}
 
-    def choose_pairs(self, source: "KeySource", nonces: list[str]) -> "list[Candidate]":
+    def choose_pairs(self, source: KeySource, nonces: list[str]) -> list[Candidate]:
         keys = self.keys(source, self.n)
         return source.given_pairs(list(zip(keys, self.replies(keys, nonces[0]), strict=True)))
 
@@ -95,9 +93,7 @@ class Backdoor(Scheme):
         if terms.public_source or len(set(keys)) != len(keys) or values != self.replies(keys, terms.nonce):
             raise ValueError("the replies are not those that the keys and the nonce give")
 
-    def objective(self, options: EmbedOptions) -> "Objective":
-        from forgetmark_eval.fingerprint.embed.objectives import teaching
-
+    def objective(self, options: EmbedOptions) -> Objective:
         if options.objective != EmbedOptions().objective:
             raise ForgetMarkError(f"{self.name} has its own objective. Leave out --objective.")
         return teaching(self.name, self.variants, self.negatives)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,9 @@ from forgetmark_eval.fingerprint.statistics.rank_test import Floats, Labels
 from forgetmark_eval.fingerprint.statistics.rouge import rouge_l
 from forgetmark_eval.fingerprint.terms import SCORES
 from forgetmark_eval.fingerprint.verify.observation import Observation
-
-if TYPE_CHECKING:
-    from forgetmark_eval.fingerprint.construct.candidates import KeySource
-    from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
-    from forgetmark_eval.fingerprint.embed.objectives import Objective
+lazy from forgetmark_eval.fingerprint.construct.candidates import KeySource
+lazy from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
+lazy from forgetmark_eval.fingerprint.embed.objectives import OBJECTIVES, Objective
 
 # Of the black-box error rate. Stored evidence depends on these. Each is paid whether or not its test could be made.
 _REPLY_SHARES = {"rouge": 0.2, "samples": 0.4, "first_tokens": 0.4}
@@ -42,12 +40,10 @@ class Forgetting(Scheme):
     def settings(self, options: ConstructOptions, count: int, *, has_keys: bool) -> dict[str, Any]:
         return options.model_dump(include={"reply_tokens", "selection"}) | {"statistic": "stock-aware-rank-sum"}
 
-    def choose_pairs(self, source: "KeySource", nonces: list[str]) -> "list[Candidate]":
+    def choose_pairs(self, source: KeySource, nonces: list[str]) -> list[Candidate]:
         return source.surest_pairs(len(nonces) * source.options.n)
 
-    def objective(self, options: EmbedOptions) -> "Objective":
-        from forgetmark_eval.fingerprint.embed.objectives import OBJECTIVES
-
+    def objective(self, options: EmbedOptions) -> Objective:
         return OBJECTIVES[options.objective]
 
     def compare(self, value: str, reply: str) -> float:

@@ -19,7 +19,7 @@ def sampled_overlap(value: str, samples: Sequence[str]) -> float:
     Words in any order would say less, since another answer to the same question has most of them too.
     """
     start = words(value)[:_WORDS]
-    followed = [sum(takewhile(bool, map(eq, start, words(sample)))) for sample in samples if sample]
+    followed = [sum(takewhile(bool, map(eq, start, words(sample), strict=False))) for sample in samples if sample]
     return fmean(followed) / max(1, len(start))
 
 

@@ -119,7 +119,7 @@ def chernoff_bound(ranks: Sequence[NDArray[np.int64]], sizes: Sequence[int], tot
 
     bounds = [*[(None, None)] * len(ranks), (0, 1e4)]
     best = minimize(log_count, np.append(np.zeros(len(ranks)), 0.1), jac=True, bounds=bounds)
-    splits = sum(map(_log_splits, map(len, ranks), sizes))
+    splits = sum(map(_log_splits, map(len, ranks), sizes, strict=True))
     return max(_SMALLEST, math.exp(min(0.0, log_count(best.x)[0] - splits)))
 
 

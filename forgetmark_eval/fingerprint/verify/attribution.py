@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from forgetmark_eval.errors import ForgetMarkError
 from forgetmark_eval.files.writing import atomic_folder, file_stem, require_new_folder
@@ -15,9 +14,9 @@ from forgetmark_eval.fingerprint.verify.finding import Finding, finding_of
 from forgetmark_eval.fingerprint.verify.verdict import Check
 from forgetmark_eval.models.options import LoadOptions
 from forgetmark_eval.suspects.options import ApiOptions, is_url
-
-if TYPE_CHECKING:
-    from forgetmark_eval.models.loading import ModelSource
+lazy from forgetmark_eval.fingerprint.verify.server import check_server
+lazy from forgetmark_eval.fingerprint.verify.weights import check_weights
+lazy from forgetmark_eval.models.loading import ModelSource
 
 _PRECEDENCE = ("match", "inconclusive", "no_match")
 
@@ -30,7 +29,7 @@ class Attribution(Finding):
 
 
 def attribute(
-    suspect: "ModelSource",
+    suspect: ModelSource,
     fingerprints: Sequence[Path | str] | Path | str,
     *,
     access: Access | None = None,
@@ -51,14 +50,9 @@ def attribute(
     if evidence:
         require_new_folder(Path(evidence).resolve())
     opened, keep = list(named.values()), bool(evidence)
-    # Each import takes seconds, and only one is needed.
     if is_url(suspect):
-        from forgetmark_eval.fingerprint.verify.server import check_server
-
         with check_server(str(suspect), opened, api or ApiOptions(), access, max_keys, for_evidence=keep) as checks:
             return _conclude(dict(zip(named, checks, strict=True)), evidence)
-    from forgetmark_eval.fingerprint.verify.weights import check_weights
-
     checks = check_weights(suspect, opened, access, load, for_evidence=keep)
     return _conclude(dict(zip(named, checks, strict=True)), evidence)
 

@@ -151,7 +151,7 @@ def _tree_matches_plain(network: Any, length: int) -> bool:
         with custom_attention(network):
             inputs = torch.tensor([[pack.tokens], [pack.depths]], device=device)
             tree = run_with_layout(network, inputs[0], inputs[1], TreeLayout(pack, device))[0, pack.paths[1]]
-    except (NotImplementedError, TypeError):
+    except NotImplementedError, TypeError:
         return False
     expected, actual = plain.float().log_softmax(-1), tree.float().log_softmax(-1)
     tolerance = 2e-3 if plain.dtype == torch.float32 else 0.1

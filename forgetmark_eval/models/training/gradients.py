@@ -145,14 +145,12 @@ def _recomputing(model: LanguageModel, *, enabled: bool) -> Iterator[None]:
         yield
         return
     network = model.network
-    # transformers has renamed both methods since 5.19.
-    kind = "activation" if hasattr(network, "activation_checkpointing_enable") else "gradient"
-    getattr(network, f"{kind}_checkpointing_enable")(**{f"{kind}_checkpointing_kwargs": {"use_reentrant": False}})
+    network.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     for module in network.modules():
         if getattr(module, "gradient_checkpointing", False) and module is not network.base_model:
             module.training = True
     try:
         yield
     finally:
-        getattr(network, f"{kind}_checkpointing_disable")()
+        network.activation_checkpointing_disable()
         network.eval()
