@@ -78,7 +78,7 @@ class Sample:
         """
         example, run = (np.unique(column[rows], return_inverse=True)[1] for column in (self.example, self.run))
         member, one_group = self.member[rows], np.zeros(len(rows), int)
-        inside, outside = (np.bincount(run, role) / max(1, role.sum()) for role in (member, ~member))
+        inside, outside = (np.bincount(run, role) / max(1, int(role.sum())) for role in (member, ~member))
         balanced = np.abs(inside - outside).sum() <= _BALANCED
         return replace(self, member=member, example=example, target=one_group, run=one_group if balanced else run)
 

@@ -28,7 +28,7 @@ def batches(items: Sequence[Item], settings: Training, seed: int) -> list[tuple[
     count = math.ceil(len(items) / settings.batch_size)
     parts = [part for _ in range(settings.epochs) for part in np.array_split(random.permutation(len(items)), count)]
     return [
-        ([items[index] for index in part], settings.learning_rate * (1 - step / len(parts)))
+        ([items[index] for index in part.tolist()], settings.learning_rate * (1 - step / len(parts)))
         for step, part in enumerate(parts)
     ]
 

@@ -23,10 +23,8 @@ def remembered(files: Sequence[Path], inputs: Inputs, compute: Callable[[], str]
     states = [file.stat() for file in files]
     if sum(state.st_size for state in states) < _WORTH_BYTES or any(state.st_ctime > _SETTLED for state in states):
         return compute()
-    cache, key = (
-        Cache(user_cache_path("forgetmark") / "digests"),
-        (inputs, list(map(_stamp, files, states, strict=True))),
-    )
+    key = (inputs, list(map(_stamp, files, states, strict=True)))
+    cache = Cache(user_cache_path("forgetmark") / "digests")
     with suppress(OSError, ValueError):
         if isinstance(found := cache.get(key), str):
             return found

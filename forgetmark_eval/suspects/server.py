@@ -17,7 +17,7 @@ from forgetmark_eval.suspects.connection import connect, explain, is_passing, pu
 from forgetmark_eval.suspects.credentials import token_for
 from forgetmark_eval.suspects.dialect import Dialect, echoed_mean, listed_tokens, text_of
 from forgetmark_eval.suspects.options import ApiOptions, changing_replies
-from forgetmark_eval.suspects.protocol import Answer, FirstTokens, Question, Sampling, ask_concurrently
+from forgetmark_eval.suspects.protocol import FirstTokens, Sampling, ask_concurrently
 from forgetmark_eval.suspects.reasoning import FIRST_TOKENS, PROBES, Reasoning, find_reasoning
 
 # The most that OpenAI's completions and Azure's older versions list.
@@ -100,7 +100,9 @@ class Server:
         result = self._complete(prompt + answer, dialect, max_tokens=1, temperature=0, echo=True, logprobs=1)
         return echoed_mean(result.choices[0].logprobs.tokens, result.choices[0].logprobs.token_logprobs, answer)
 
-    def ask_all(self, ask: Callable[[Question], Answer], questions: Sequence[Question], label: str) -> list[Answer]:
+    def ask_all[Question, Answer](
+        self, ask: Callable[[Question], Answer], questions: Sequence[Question], label: str
+    ) -> list[Answer]:
         def counted(question: Question) -> Answer:
             answer = ask(question)
             bar.update()
@@ -169,7 +171,7 @@ class Server:
         return dialect
 
 
-def attempt(request: Callable[..., Answer], *arguments: Any) -> Answer | None:
+def attempt[Answer](request: Callable[..., Answer], *arguments: Any) -> Answer | None:
     """None for a request that still fails after its retries."""
     try:
         return request(*arguments)

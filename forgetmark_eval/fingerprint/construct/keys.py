@@ -105,7 +105,7 @@ def write_lines(
     prompts = []
     for index in range(count):
         if index % _LINES_PER_EXAMPLE_SET == 0:
-            shown = [examples[choice] for choice in random.choice(len(examples), 3, replace=False)]
+            shown = [examples[choice] for choice in random.choice(len(examples), 3, replace=False).tolist()]
             header = "".join(f"Topic: {topic}\nPrompt: {line}\n\n" for topic, line in shown)
         prompts.append(f"{header}Topic: {random.choice(TOPICS)}\nPrompt:")
     decoding = Decoding(max_tokens, temperature=0.9, top_p=0.9, seed=derive_seed(seed, "tokens"), stop=_LINE_END)

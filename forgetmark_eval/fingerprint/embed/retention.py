@@ -35,7 +35,7 @@ def from_dialogues(
     seed: int,
 ) -> list[Span]:
     """A sample of the user's data, with long answers cut short."""
-    order = np.random.default_rng(seed).permutation(len(dialogues))[: 2 * count]
+    order = np.random.default_rng(seed).permutation(len(dialogues))[: 2 * count].tolist()
     sample = [dialogues[index] for index in order]
     sample = [sample[index] for index in unlike(keys, [question for question, _ in sample])]
     spans = [

@@ -146,7 +146,7 @@ class Schedule:
         for position in range(step * count, (step + 1) * count) if group else ():
             lap, place = divmod(position, len(group))
             order = np.random.default_rng(derive_seed(self.data.seed, "lap", lap)).permutation(len(group))
-            examples.append(group[order[place]])
+            examples.append(group[int(order[place])])
         return _shared(examples, count)
 
 

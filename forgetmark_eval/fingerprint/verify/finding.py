@@ -70,5 +70,5 @@ def _histogram(check: Check) -> Histogram | None:
         return None
     scores, marked = compared
     edges = np.histogram_bin_edges(scores, _BINS)
-    inside, outside = (np.histogram(scores[half], edges)[0].tolist() for half in (marked, ~marked))
+    inside, outside = (tuple(np.histogram(scores[half], edges)[0].tolist()) for half in (marked, ~marked))
     return Histogram(low=edges[0], high=edges[-1], marked=inside, control=outside)

@@ -185,7 +185,7 @@ def _doubt(seen: Observation, procedure: Procedure, tested: list[TestOutcome], v
     """Why a suspect that does not match is not cleared either. One test that could have seen a mark is enough."""
     fingerprint = seen.fingerprint
     assert fingerprint.terms
-    asked, measured = int(seen.asked.sum()), np.isfinite([seen.log_probabilities, seen.rouge])
+    asked, measured = int(seen.asked.sum()), np.isfinite(np.stack([seen.log_probabilities, seen.rouge]))
     earlier = max((look for look in procedure.looks(fingerprint) if look < asked), default=0)
     if procedure.in_looks and not measured[:, list(fingerprint.query_order[earlier:asked])].any():
         return _SILENT

@@ -23,10 +23,11 @@ def tf32_products() -> Iterator[None]:
 
 def fused_norms(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
     """A forward pass of one kernel for each RMSNorm, which transformers spells out in eight."""
+    kinds: dict[nn.Module, Any] = {one: type(one) for one in network.modules() if hasattr(one, "variance_epsilon")}
     return {
         module: partial(_normalize, module)
-        for module in network.modules()
-        if hasattr(module, "variance_epsilon") and "forward" not in vars(module) and _is_plain_norm(type(module))
+        for module, kind in kinds.items()
+        if "forward" not in vars(module) and _is_plain_norm(kind)
     }
 
 
@@ -80,7 +81,7 @@ class Recording:
 @cache
 def _recording_stream(device: torch.device) -> Any:
     """cuBLAS sets itself up on a stream's first product, which cannot be recorded."""
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream(device)
     with torch.cuda.stream(stream):
         square = torch.ones(8, 8, device=device)
         nn.functional.linear(square @ square, square, square[0])

@@ -49,7 +49,7 @@ def _forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
-        result: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
+        result: Tensor = _Linear.apply(inputs, weight, bias)
         return result
     return _product(inputs, weight, bias)
 
