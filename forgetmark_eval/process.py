@@ -1,6 +1,5 @@
 """Settings for a whole process. Only a command line calls these: a library leaves its host alone."""
 
-import atexit
 import ctypes
 import gc
 import os
@@ -14,9 +13,8 @@ def tune_process() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Huge pages make a large tensor twenty times as quick to allocate.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Searching for garbage takes a fifth of the time of imports, and a second just before the exit.
+    # Searching for garbage takes a fifth of the time of imports.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     # glibc returns each freed activation to the kernel, and faulting it in again takes a fifth of a forward pass.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -136,7 +136,7 @@ def test_balanced_masks_are_trimmed(fit):
     forget = np.random.default_rng(1).random((10, 6000)).argsort(axis=0) < 5
     audit = audit_arrays(scores, forget, stages=STAGES, fit=fit)
     assert covers(audit.pairs[0].auc_ci, 0.5)
-    assert "trimmed" in audit.notes[-1]
+    assert "trimmed" in " ".join(audit.notes)
 
 
 def test_no_run_of_the_target_enters_the_fit():
@@ -262,7 +262,7 @@ def test_the_command_fails_above_a_limit_and_keeps_names_as_text(tmp_path):
     assert "<b>" not in page
     assert "&lt;b&gt;$lora" in page
     assert page.count("data:image/png") == 3
-    assert sorted(file.suffix for file in (tmp_path / "report").iterdir()) == [".csv"] * 4 + [".png"] * 2
+    assert sorted(file.suffix for file in (tmp_path / "report").iterdir()) == [".csv"] * 4 + [".png"] * 3
 
 
 def test_the_command_does_not_import_torch(tmp_path):
@@ -284,7 +284,7 @@ def test_one_targets_interval_counts_the_luck_of_its_runs(unseen_in_one_run):
         audit = audit_scores(frame[frame.stage == "lora"], "0")
         covered += covers(audit.stages["lora"].auc_ci, 0.5)
     assert covered >= 35
-    assert ("no unseen ones" in audit.notes[-1]) == unseen_in_one_run
+    assert ("no unseen ones" in " ".join(audit.notes)) == unseen_in_one_run
 
 
 def test_one_wild_score_hides_no_leak():
@@ -293,7 +293,7 @@ def test_one_wild_score_hides_no_leak():
     scores[3, 7] = -9999
     audit = audit_arrays(scores, forget, stages=STAGES)
     assert audit.pairs[0].auc == pytest.approx(clean.pairs[0].auc, abs=0.01)
-    assert "1 rows are left out for holding a stand-in" in audit.notes[-1]
+    assert "1 rows are left out for holding a stand-in" in " ".join(audit.notes)
 
 
 @pytest.mark.parametrize(

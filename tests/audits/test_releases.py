@@ -151,11 +151,12 @@ def test_an_adapter_is_a_release_and_few_records_clear_nobody(made, talker, tmp_
     assert (audit.verdict, len(audit.risks)) == ("inconclusive", 6)
 
 
-def test_a_request_too_small_to_test_has_its_risks_and_no_all_clear(made, tmp_path):
+def test_a_request_too_small_to_test_has_its_risks_and_no_all_clear(made, talker, tmp_path):
     growing = write(tmp_path / "growing.jsonl", [*FIRST, *SECOND[:2], SECOND[0]])
     releases = [made.folder / "exact-one", made.folder / "exact-two"]
-    audit = audits.audit_releases(releases, tmp_path, forget=[made.first, growing], unseen=made.unseen)
+    audit = audits.audit_releases(releases, tmp_path, forget=[made.first, growing], unseen=made.unseen, base=talker)
     assert audit.verdict == "inconclusive"
+    assert "cannot be tested on their own" in audit.reason
     assert {risk.example for risk in audit.risks if risk.stage == "exact-two"} == {"r80", "r81", "r82"}
 
 

@@ -172,6 +172,13 @@ def test_no_value_is_sent_unless_asked_for(server, command, tmp_path):
     assert run_json(*command, "--access", "gray")["n_scored"] == 60
 
 
+def test_a_check_of_a_server_and_of_its_evidence_do_not_import_torch(command, tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from forgetmark_eval.cli import main; main()"
+    for words in ((*command, "--evidence", tmp_path / "evidence.json"), ("evidence", tmp_path / "evidence.json")):
+        done = subprocess.run([sys.executable, "-c", code, *words, "--json"], capture_output=True, check=True)
+        assert json.loads(done.stdout)["verdict"] == "match"
+
+
 def test_ctrl_c_stops_at_once_and_sends_no_more_keys(server, command):
     released = threading.Event()
     server.fault = lambda key: 200 if key is None else 500 if released.wait(60) else 200

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.stats import binom
@@ -17,11 +17,14 @@ from forgetmark_eval.fingerprint.terms import Terms
 from forgetmark_eval.fingerprint.verify.observation import Observation
 from forgetmark_eval.fingerprint.verify.procedure import TESTS
 from forgetmark_eval.hashing import digest
-lazy from forgetmark_eval.fingerprint.construct.candidates import KeySource
-lazy from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
-lazy from forgetmark_eval.fingerprint.embed.examples import TrainingData
 lazy from forgetmark_eval.fingerprint.embed.objectives import Objective, teaching
-lazy from forgetmark_eval.models.training.gradients import Example
+
+# A dataclass reads its annotations, which would resolve a lazy import, and with it import torch.
+if TYPE_CHECKING:
+    from forgetmark_eval.fingerprint.construct.candidates import KeySource
+    from forgetmark_eval.fingerprint.construct.entropy_selection import Candidate
+    from forgetmark_eval.fingerprint.embed.examples import TrainingData
+    from forgetmark_eval.models.training.gradients import Example
 
 REPLY_TOKENS = 30
 _COLOURS = "amber black blue bronze brown copper golden green grey orange pink purple red silver white yellow"
