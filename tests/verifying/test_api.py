@@ -173,9 +173,13 @@ def test_no_value_is_sent_unless_asked_for(server, command, tmp_path):
 
 
 def test_a_check_of_a_server_and_of_its_evidence_do_not_import_torch(command, tmp_path):
-    code = "import sys; sys.modules['torch'] = None; from forgetmark_eval.cli import main; main()"
+    code = "from forgetmark_eval.cli import main; main(standalone_mode=False)"
+    code += "; import sys; assert 'torch' not in sys.modules"
     for words in ((*command, "--evidence", tmp_path / "evidence.json"), ("evidence", tmp_path / "evidence.json")):
-        done = subprocess.run([sys.executable, "-c", code, *words, "--json"], capture_output=True, check=True)
+        done = subprocess.run(
+            [sys.executable, "-c", code, *words, "--json"], capture_output=True, text=True, check=False
+        )
+        assert done.returncode == 0, done.stderr
         assert json.loads(done.stdout)["verdict"] == "match"
 
 
