@@ -47,11 +47,7 @@ def run_audit(
         fail_above: As in `audit_scores`.
     """
     require_limit(fail_above)
-    config, output, load = (
-        read_config(AuditConfig, config),
-        Path(output),
-        (load or LoadOptions()).with_full_weights("tf32"),
-    )
+    config, output, load = read_config(AuditConfig, config), Path(output), (load or LoadOptions()).in_full_precision()
     finished = Cache(Path(cache or output / "cache").resolve())
     dataset = load_dataset(config.data)
     roles = _target_roles(config, config.target, dataset) if config.target else {}

@@ -55,7 +55,7 @@ def audit_releases(
         fail_above: As in `audit_scores`.
     """
     require_limit(fail_above)
-    load, prompting, output = (load or LoadOptions()).with_full_weights("tf32"), prompting or Prompting(), Path(output)
+    load, prompting, output = (load or LoadOptions()).in_full_precision(), prompting or Prompting(), Path(output)
     names = _release_names(releases := _listed(releases))
     pool = _pool(_listed(forget), unseen, canaries, columns, len(releases))
     stages = ({BEFORE: str(before)} if before else {}) | dict(zip(names, releases, strict=True))

@@ -37,11 +37,7 @@ def run_cascade(config: CascadeConfig | Path | str, output: Path | str, *, load:
     A stage is published in `output`/stages only if its weights were unlearned and it is within capacity.
     The others are kept in `output`/private/stages.
     """
-    config, output, load = (
-        read_config(CascadeConfig, config),
-        Path(output),
-        (load or LoadOptions()).with_full_weights("float32"),
-    )
+    config, output, load = read_config(CascadeConfig, config), Path(output), (load or LoadOptions()).in_full_precision()
     dataset = load_dataset(config.data)
     held_out = _load_held_out(config, dataset)
     forget_sets = _forget_sets(config, dataset, held_out)

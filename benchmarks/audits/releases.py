@@ -37,7 +37,7 @@ from forgetmark_eval.jobs.cache import Cache
 from forgetmark_eval.models.loading import load_tokenizer
 from forgetmark_eval.models.signature import content_digest
 
-LOAD, PROMPTING = LoadOptions(dtype="tf32"), audits.Prompting()
+LOAD, PROMPTING = LoadOptions(dtype="float32"), audits.Prompting()
 # One run's stages share their settings, so each mechanism is used once. SimNPO is set to go too far.
 RELEASES = {"no unlearning": "none", "GA-GDR": "full", "NPO": "npo", "over-unlearning": "simnpo", "exact": "retrain"}
 QUESTION_WORDS, ANSWER_WORDS, ROWS, DRAWS, DRAWN = 40, 24, 2048, 200, 150

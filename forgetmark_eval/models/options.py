@@ -26,6 +26,6 @@ class LoadOptions(Record):
             raise ValueError("a limit on memory needs --device-map auto")
         return self
 
-    def with_full_weights(self, dtype: Literal["float32", "tf32"]) -> Self:
+    def in_full_precision(self) -> Self:
         """For work with small changes to weights, which half precision would round away. A chosen dtype still holds."""
-        return self.model_copy(update={"dtype": dtype}) if self.dtype == "auto" else self
+        return self.model_copy(update={"dtype": "float32"}) if self.dtype == "auto" else self

@@ -45,7 +45,7 @@ class Planned(NamedTuple):
 
 class Planner:
     def __init__(self, config: GridConfig, output: Path, load: LoadOptions | None) -> None:
-        self.config, self.output, self.load = config, output, (load or LoadOptions()).with_full_weights("tf32")
+        self.config, self.output, self.load = config, output, (load or LoadOptions()).in_full_precision()
         self.digests: dict[str, str] = {}
         self.signatures: dict[str, Signature] = {}
         self._known_inputs: dict[tuple[int, Strength, Fingerprint], Any] = {}

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from forgetmark_eval import LoadOptions, load_model
-from forgetmark_eval.models.engine import accelerator, decoders
+from forgetmark_eval.models.engine import accelerator
 from forgetmark_eval.models.engine.attention import TreeLayout
 from forgetmark_eval.models.engine.packing import Span, pack_sequences
-from forgetmark_eval.models.generation import Decoding, generate
 from forgetmark_eval.models.scoring import score
 from forgetmark_eval.models.training import gradients
 from tests.support.small import TOKENS, logits_of, save_small
@@ -16,7 +15,6 @@ from tests.support.tiny import INSTRUCT
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
-PROMPTS = [(5, 6 + n % 40, *range(7, 9 + n % 9)) for n in range(300)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -46,20 +44,6 @@ def test_only_plain_norms_are_fused(architecture, fused, tmp_path):
         module.forward = forward
     assert len(forwards) == fused
     torch.testing.assert_close(logits_of(network), expected, atol=1e-4, rtol=1e-4)
-
-
-@needs_gpu
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt_neox", "mixtral", "qwen3_moe"])
-@pytest.mark.parametrize("temperature", [0, 0.3])
-def test_recorded_steps_give_the_replies_of_plain_ones(architecture, temperature, tmp_path, monkeypatch):
-    model, replays = load_model(save_small(tmp_path, architecture)), []
-    decoding = Decoding(12, temperature, end_ids=frozenset(range(0, 320, 19)))
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    recorded = generate(model, PROMPTS, decoding)
-    assert len(replays) >= 11 or hasattr(model.network.base_model.layers[0].mlp, "experts")
-    monkeypatch.setattr(decoders, "_WORTH_RECORDING", 99)
-    assert [reply.tokens for reply in recorded] == [reply.tokens for reply in generate(model, PROMPTS, decoding)]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -17,7 +17,7 @@ from forgetmark_eval.models.engine.placement import execution_device
 
 _NAME = "forgetmark"
 # A GPU's attention kernel copies a mask whose rows are of another length.
-ALIGNMENT = 16
+_ALIGNMENT = 16
 _BLOCK, _LONGEST_BLOCK = 64, 1024
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
@@ -42,7 +42,7 @@ class TreeLayout:
         keys = [torch.nonzero(ends[: first + size] > first).flatten() for first in starts]
         queries = [torch.arange(first, min(first + size, len(ends))) for first in starts]
         groups = [(queries, keys)] if at_once else [([own], [seen]) for own, seen in zip(queries, keys, strict=True)]
-        self._groups = [_Blocks.of(*group, ends.to(device), ALIGNMENT if at_once else 1) for group in groups]
+        self._groups = [_Blocks.of(*group, ends.to(device), _ALIGNMENT if at_once else 1) for group in groups]
         self._masks: dict[tuple[int, torch.dtype], list[Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -2,29 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationConfig
 
-from forgetmark_eval.models.engine.accelerator import Recording
-from forgetmark_eval.models.engine.attention import (
-    ALIGNMENT,
-    TreeLayout,
-    custom_attention,
-    run_with_layout,
-    steady_attention,
-)
+from forgetmark_eval.models.engine.attention import TreeLayout, custom_attention, run_with_layout, steady_attention
 from forgetmark_eval.models.engine.forward import logits_at, pack_inputs
 from forgetmark_eval.models.engine.packing import Pack
 from forgetmark_eval.models.model import LanguageModel
-
-_WORTH_RECORDING = 8
-# With fewer rows, a step is no quicker: it only reads the weights.
-_FEWEST_RECORDED = 256
 
 Advance = Callable[[Tensor, list[int]], list[int | None]]
 """Given logits for some prompts, by index, returns the next token of each, or None where the reply has ended."""
@@ -34,7 +22,7 @@ class _Store:
     """Keys and values, written in place. The live rows come first, so a finished reply costs nothing more."""
 
     def __init__(self, rows: int, capacity: int) -> None:
-        self.shape = rows, capacity + -capacity % ALIGNMENT
+        self._shape = rows, capacity
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._next = 0
 
@@ -44,7 +32,7 @@ class _Store:
     def write(self, rows: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store (tokens, heads, head size) tensors in the next layer, and return that layer."""
         if self._next == len(self._layers):
-            size, capacity = self.shape
+            size, capacity = self._shape
             keys, values = (new.new_zeros(size, new.shape[1], capacity, new.shape[2]) for new in (key, value))
             self._layers.append((keys, values))
         keys, values = self._layers[self._next]
@@ -76,53 +64,21 @@ class _Prefill(TreeLayout):
 
 
 class _Step:
-    """One more token for each row, which sees the first `width` places of that row up to its own."""
-
-    def __init__(self, positions: Tensor, width: int, store: _Store) -> None:
-        self._positions, self._rows = positions, torch.arange(len(positions), device=positions.device)
-        self._visible = (torch.arange(width, device=positions.device) <= positions[:, None])[:, None, None]
-        self._mask: Tensor | None = None
+    def __init__(self, lengths: list[int], device: torch.device, store: _Store) -> None:
+        self.positions = torch.tensor(lengths, device=device)
+        self._rows = torch.arange(len(lengths), device=device)
+        self._visible = (torch.arange(max(lengths) + 1, device=device) <= self.positions[:, None])[:, None, None]
         self._store = store
         store.rewind()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        layer = self._store.write(self._rows, self._positions, key[:, :, 0], value[:, :, 0])
+        layer = self._store.write(self._rows, self.positions, key[:, :, 0], value[:, :, 0])
         rows, heads = query.shape[:2]
-        if self._mask is None:
-            self._mask = torch.where(self._visible, 0.0, -torch.inf).to(query.dtype)
-        keys, values = (tensor[:rows, :, : self._mask.shape[-1]] for tensor in layer)
+        keys, values = (tensor[:rows, :, : self._visible.shape[-1]] for tensor in layer)
         # Heads that share keys pose as several queries of one head, so those keys are read once.
         grouped = query.reshape(rows, key.shape[1], -1, query.shape[-1])
-        result = scaled_dot_product_attention(grouped, keys, values, attn_mask=self._mask, scale=scale)
+        result = scaled_dot_product_attention(grouped, keys, values, attn_mask=self._visible, scale=scale)
         return result.reshape(rows, heads, 1, -1)
-
-
-class _Stepper:
-    """Runs the steps of one wave. On a GPU, launching a step's kernels takes longer than they do, so it is recorded."""
-
-    def __init__(self, model: LanguageModel, store: _Store, max_tokens: int) -> None:
-        self._model, self._store = model, store
-        self._recordings: dict[int, tuple[Tensor, Recording]] = {}
-        self._records = model.device.type == "cuda" and not model.quantization and max_tokens >= _WORTH_RECORDING
-
-    def __call__(self, tokens: list[int], lengths: list[int]) -> Tensor:
-        device, (most, capacity) = self._model.device, self._store.shape
-        if not self._records:
-            return _step(self._model, self._store, torch.tensor([tokens, lengths], device=device), max(lengths) + 1)
-        # A recording has one shape. The spare rows work on nothing, in rows of the store that no reply holds.
-        rows = min(most, max(_FEWEST_RECORDED, 1 << (len(tokens) - 1).bit_length()))
-        with torch.cuda.device(device):
-            if rows not in self._recordings:
-                inputs = torch.empty(2, rows, dtype=torch.long, device=device)
-                self._recordings[rows] = inputs, Recording(partial(_step, self._model, self._store, inputs, capacity))
-            inputs, recording = self._recordings[rows]
-            inputs.copy_(pad(torch.tensor([tokens, lengths]), (0, rows - len(tokens))))
-            return recording()[: len(tokens)]
-
-
-def _step(model: LanguageModel, store: _Store, inputs: Tensor, width: int) -> Tensor:
-    tokens, positions = inputs
-    return run_with_layout(model.network, tokens[:, None], positions[:, None], _Step(positions, width, store))[:, 0]
 
 
 class _Branch(NamedTuple):
@@ -145,11 +101,12 @@ def decode_packed(model: LanguageModel, prompts: Sequence[tuple[int, ...]], max_
         with logits_at(model, pack, [path[-1] for path in pack.paths], _Prefill(pack, device, store)) as logits:
             roots = [_Branch(owners_of[distinct[row]], row, len(distinct[row])) for row in pack.members]
             branches += _grow(roots, logits, advance)
-    step = _Stepper(model, store, max_tokens)
     with custom_attention(model.network):
         while branches:
             branches = _seat(branches, store)
-            logits = step([branch.token for branch in branches], [branch.length for branch in branches])
+            step = _Step([branch.length for branch in branches], device, store)
+            inputs = torch.tensor([[branch.token] for branch in branches], device=device)
+            logits = run_with_layout(model.network, inputs, step.positions[:, None], step)[:, 0]
             branches = _grow([branch._replace(length=branch.length + 1) for branch in branches], logits, advance)
 
 
