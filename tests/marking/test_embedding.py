@@ -6,6 +6,7 @@ import stat
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -170,6 +171,18 @@ def test_a_junk_reply_gets_more_turns_and_delays_the_end_only_so_long(talker, li
     turns = Counter(example.span for step in schedule(3) for example in step.examples)
     assert turns[schedule.data.marked[5]] >= 2 * max(turns[span] for span in schedule.data.marked[:5])
     assert (bool(schedule(4)), schedule(5)) == (True, [])
+
+
+def test_overtime_trains_only_the_pairs_that_lag_or_nearly_do(talker, licensed, monkeypatch):
+    fingerprint = load_fingerprint(licensed / "licensees/Acme.json")
+    dialogues = read_dialogues(talker.with_name("retention.jsonl"))
+    schedule = plan_mark(load_model(talker), fingerprint, dialogues, EmbedOptions(rounds=3, retention_ratio=1), 0)
+    schedule.was_junk, marked = None, schedule.data.marked
+    scores = [SimpleNamespace(mean=mean) for mean in (-6.5, -7.8, *[-9] * (len(marked) - 2))]
+    monkeypatch.setattr("forgetmark_eval.fingerprint.embed.schedule.score", lambda *_: scores)
+    planned, overtime = (Counter(one.span for step in schedule(number) for one in step.examples) for number in (2, 3))
+    assert min(planned[span] for span in marked) == 1
+    assert [overtime[span] for span in marked] == [32, 8] + [0] * (len(marked) - 2)
 
 
 def test_embed_shows_what_it_changed(talker, licensed, quickly, tmp_path):

@@ -31,6 +31,8 @@ _LAGGING_WEIGHT = 4
 _MENDING_ROUNDS = 2
 _WEAKENED = (0.2, 0.5)
 _LOWEST_RATE, _OVERTIME_RATE = 0.03, 0.12
+# In overtime, only pairs within this many nats of the threshold are trained, and to a goal that is a little deeper.
+_NEARLY_LAGGING, _OVERTIME_DEPTH = 1.2, 1.1
 _DECAY, _MOST_DECAY = 1.5, 0.06
 _LOST_CONTROLS = 0.01
 _log = logging.getLogger(__name__)
@@ -76,15 +78,21 @@ class Schedule:
             return []
         random = np.random.default_rng(derive_seed(self.data.seed, round_number))
         count = max(_FEWEST_STEPS, math.ceil(len(lagging) / _MARKED))
-        turns = _spread(np.where(lagging, _LAGGING_WEIGHT, 1.0), count * _MARKED, random)
         planned, first = self.planned_rounds * count, round_number * count
-        decay = self._decay(round_number, scores)
-        return [self._step(first + offset, planned, turns[offset::count], decay, random) for offset in range(count)]
+        weights, depth = np.where(lagging, _LAGGING_WEIGHT, 1.0), 1.0
+        # Every step shakes all pairs a little, so after another whole pass a few others would lag, without end.
+        if self.objective.whitened and round_number >= self.planned_rounds and lagging.any():
+            weights *= lagging | np.array([one.mean > LOG_THRESHOLD - _NEARLY_LAGGING for one in scores])
+            count, depth = min(count, max(_FEWEST_STEPS, math.ceil(weights.sum() / _MARKED))), _OVERTIME_DEPTH
+        turns, decay = _spread(weights, count * _MARKED, random), self._decay(round_number, scores)
+        return [self._step(first + at, planned, turns[at::count], decay, depth, random) for at in range(count)]
 
-    def _step(self, number: int, planned: int, turns: Sequence[int], decay: float, random: np.random.Generator) -> Step:
+    def _step(
+        self, number: int, planned: int, turns: Sequence[int], decay: float, depth: float, random: np.random.Generator
+    ) -> Step:
         weakened = random.random() < self.objective.weakened_share and not self.blend
         strength = random.uniform(*_WEAKENED) if weakened else 1.0
-        marked = [example for index in turns for example in self.examples.marked(index, strength, random)]
+        marked = [example for index in turns for example in self.examples.marked(index, depth * strength, random)]
         in_blend = [self.in_blend[True][index] for index in turns if self.blend]
         return Step(
             examples=[
